@@ -1,0 +1,121 @@
+"""`astype`: from arguments to one checked `Request`, and on to the primitive."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcast import _compat, _modes, _operands, _random
+from jaxcast._formats import Format, format_of
+from jaxcast._lowering import Request
+from jaxcast._modes import Backend, Overflow, Rounding
+from jaxcast._operands import Operand
+from jaxcast._primitive import astype_p
+
+
+def astype(
+    x: ArrayLike,
+    dtype: DTypeLike | None,
+    /,
+    *,
+    rounding: Rounding | None = None,
+    overflow: Overflow | None = None,
+    nan: float | None = None,
+    key: ArrayLike | None = None,
+    random_bits: ArrayLike | None = None,
+    backend: Backend = "auto",
+    copy: bool = False,
+    device: Any = None,
+) -> Array:
+    """Casts `x` to `dtype`, rounding its exact value once. A drop-in for `jax.numpy.astype`.
+
+    Args:
+        x: An array or a number.
+        dtype: The dtype of the result.
+        rounding: "nearest_even" (the default for floats), "nearest_away", "toward_zero" (the
+            default for integers), "up", "down", "to_odd" or "stochastic".
+        overflow: What a value out of range becomes: "saturate" (the default from floats to
+            integers), "saturate_keep_inf", "wrap" (the default between integers), "nonfinite"
+            (the default for floats) or "raise".
+        nan: The value that NaN inputs become. `dtype` must hold it exactly.
+        key: A PRNG key, for stochastic rounding.
+        random_bits: Instead of `key`, a uint32 array that broadcasts to the shape of `x`.
+        backend: "auto", "stablehlo" or "custom_call". All give the same bits.
+        copy: Whether to copy `x` even if the cast changes nothing.
+        device: The device or sharding of the result.
+
+    >>> x = jnp.array([-2.5, 0.7, 300.0, jnp.nan])
+    >>> jaxcast.astype(x, jnp.int8)
+    Array([ -2,   0, 127,   0], dtype=int8)
+    >>> jaxcast.astype(x, jnp.int8, rounding="down", overflow="wrap", nan=-1)
+    Array([-3,  0, 44, -1], dtype=int8)
+    """
+    target = _operands.result_dtype(dtype)
+    if type(x) is int:
+        x = _operands.stand_in(x, format_of(target), rounding, overflow)
+    source = _operands.operand(x)
+    request = make_request(source, target, rounding, overflow, nan, backend)
+    result = run(request, source, key, random_bits)
+    if copy or device is not None:
+        return jnp.astype(result, target, copy=copy, device=device)
+    return result
+
+
+def make_request(
+    x: Operand,
+    dtype: np.dtype[Any],
+    rounding: Any = None,
+    overflow: Any = None,
+    nan: Any = None,
+    backend: Any = "auto",
+    grid: Format | None = None,
+) -> Request:
+    """Checks the modes, and fills in their defaults."""
+    target = grid or format_of(dtype)
+    rounding, overflow = _modes.resolve(target, rounding, overflow)
+    _modes.check_name("backend", backend, _modes.BACKENDS)
+    constant = _modes.nan_constant(nan, target)
+    _modes.check_complex(x.dtype, dtype, rounding)
+    overflow = overflow or _modes.default_overflow(format_of(x.dtype), target)
+    return Request(dtype, rounding, overflow, constant, backend, grid=grid, packed=x.packed)
+
+
+def run(request: Request, x: Operand, key: Any, random_bits: Any) -> Array:
+    _modes.check_randomness(request.rounding, key=key, random_bits=random_bits)
+    traced = any(isinstance(value, jax.core.Tracer) for value in (x.data, key, random_bits))
+    if traced or request.overflow == "raise":
+        return _bind(request, x.data, key, random_bits)
+    if key is not None:
+        _random.check_key(key)
+    if random_bits is not None:
+        _modes.check_random_bits(random_bits, x.shape)
+    if x.dtype == request.dtype and _is_unchanged(request, x.data):
+        return x.data
+    return _compiled(request)(x.data, key, random_bits)
+
+
+def _is_unchanged(request: Request, x: Any) -> bool:
+    in_place = isinstance(x, Array) and not jax.typeof(x).weak_type
+    return in_place and request.grid is None and request.cast(x.dtype).is_identity
+
+
+def _bind(request: Request, data: Any, key: Any, random_bits: Any) -> Array:
+    operands, noise = _operands.with_noise(Operand(data, request.packed), key, random_bits)
+    return astype_p.bind(*operands, **request.params(), **noise)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(request: Request) -> Callable[..., Array]:
+    """A jitted function dispatches from C++, several times faster than an eager primitive."""
+
+    def astype(x: Array, key: Any, random_bits: Any) -> Array:
+        return _bind(request, x, key, random_bits)
+
+    return jax.jit(astype, inline=_compat.INLINE_WHILE_TRACING)

@@ -1,0 +1,146 @@
+"""What the primitives compute: complex parts, randomness, checks and the choice of backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import mlir
+
+from jaxcast import _checks, _compat, _native, _random, _stablehlo
+from jaxcast._formats import Float, Format, format_of
+from jaxcast._modes import Backend, Cast, Constant, Overflow, Rounding
+from jaxcast._operands import Operand
+from jaxcast._stablehlo import losses
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The parameters of `astype_p`, as they show in a jaxpr."""
+
+    dtype: np.dtype[Any]
+    rounding: Rounding
+    overflow: Overflow
+    nan: Constant | None = None
+    backend: Backend = "auto"
+    #: "key" or "random_bits": what the second operand is, if there is one.
+    noise: str | None = None
+    #: For `round_to`, the format that the values pass through on their way to `dtype`.
+    grid: Format | None = None
+    #: The dtype of an operand that is given as 32-bit words. See `Operand`.
+    packed: np.dtype[Any] | None = None
+    #: What a `CastError` starts with, to name the leaf of a pytree.
+    label: str | None = None
+
+    @property
+    def target(self) -> Format:
+        return self.grid or format_of(self.dtype)
+
+    def cast(self, source: np.dtype[Any]) -> Cast:
+        return Cast.of(format_of(source), self.target, self.rounding, self.overflow, self.nan)
+
+    def site(self, x: Operand) -> _checks.Site:
+        return _checks.Site(x.dtype, self.grid or self.dtype, x.shape, self.label or "")
+
+    def params(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def lower_function(
+    function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *operands: Any
+) -> Any:
+    """Lowers an elementwise function on bare shapes. The compiler propagates the sharding."""
+    bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    inner = ctx.replace(avals_in=bare)
+    with _compat.plain_tracing():
+        results = mlir.lower_fun(function, multiple_results=False)(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def _parts(x: Array) -> list[Array]:
+    return [lax.real(x), lax.imag(x)] if x.dtype.kind == "c" else [x]
+
+
+def _random_bits(request: Request, x: Array, noise: Array | None) -> Array | None:
+    if noise is not None and request.noise == "key":
+        return _random.element_bits(noise, x.shape)
+    return noise
+
+
+def find_losses(
+    x: Array, target: Format, rounding: Rounding, random_bits: Array | None
+) -> losses.Losses:
+    found = [losses.find(p, format_of(x.dtype), target, rounding, random_bits) for p in _parts(x)]
+    return losses.either(*found) if len(found) == 2 else found[0]
+
+
+def misfits(request: Request, x: Array, noise: Array | None) -> Array:
+    """The elements on which `overflow="raise"` fires."""
+    target, bits = request.target, _random_bits(request, x, noise)
+    nan_fits = target.has_nan or request.nan is not None or request.grid is not None
+    bad = lax.full_like(x, False, np.bool_)
+    for part in _parts(x):
+        found = losses.find(part, format_of(x.dtype), target, request.rounding, bits)
+        bad |= found.overflow if nan_fits else found.overflow | found.nan
+    return bad
+
+
+def lower_astype(
+    platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
+) -> Any:
+    request = Request(**params)
+    source = Operand(ctx.avals_in[0], request.packed)
+    cast = request.cast(source.dtype)
+    exporting = _compat.is_exporting(ctx)
+    checked = _checks.can_fire(request.overflow, cast)
+    if exporting and (checked or request.backend == "custom_call"):
+        mode, cure = "backend='custom_call'", "Use backend='stablehlo': it gives the same bits."
+        if checked:
+            mode, cure = "overflow='raise'", "Saturate, and return jaxcast.stats(x, dtype) too."
+        raise ValueError(f"A cast with {mode} cannot be exported. {cure}")
+    partitioned = _compat.is_partitioned(ctx)
+    native = not exporting and _native.is_chosen(
+        request.backend, cast, platform, math.prod(source.shape)
+    )
+
+    def cast_real(x: Array, noise: Array | None) -> Array:
+        # A kernel knows its elements' indices only if it is given the whole array.
+        if native and request.noise == "key" and not partitioned:
+            return _native.cast_array(x, cast, platform, key=noise)
+        bits = _random_bits(request, x, noise)
+        if native:
+            return _native.cast_array(x, cast, platform, bits)
+        if request.grid is None:
+            return _stablehlo.cast_array(x, cast, bits, platform)
+        home = format_of(request.dtype)
+        assert isinstance(home, Float)
+        return _stablehlo.round_array(x, cast, home, request.nan is None, bits, platform)
+
+    def body(data: Array, noise: Array | None = None) -> Array:
+        x = Operand(data, request.packed).unpack()
+        if checked:
+            _checks.stage(x, lambda: misfits(request, x, noise), request.site(source))
+        first, *second = (cast_real(part, noise) for part in _parts(x))
+        if request.dtype.kind == "c":
+            return lax.complex(first, second[0] if second else lax.full_like(first, 0))
+        return first | second[0] if second else first
+
+    return lower_function(body, ctx, *operands)
+
+
+def lower_losses(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    """Each element's `Losses`, one to a bit."""
+    request = Request(**params)
+
+    def body(data: Array, noise: Array | None = None) -> Array:
+        x = Operand(data, request.packed).unpack()
+        found = find_losses(x, request.target, request.rounding, _random_bits(request, x, noise))
+        return sum(flag.astype(request.dtype) << bit for bit, flag in enumerate(found))  # type: ignore[return-value]
+
+    return lower_function(body, ctx, *operands)

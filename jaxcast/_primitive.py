@@ -1,0 +1,126 @@
+"""The `astype` primitive and its rules, with the twin that tells what a cast would lose."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxcast import _checks, _compat, _lowering
+from jaxcast._formats import Float, format_of
+from jaxcast._lowering import Request
+from jaxcast._operands import Operand
+
+#: Operands: `x`, then a key's data or the random bits, if any. Parameters: a `Request`.
+#: Under `vmap` the key's data gains leading axes, which are also the leading axes of `x`.
+astype_p = Primitive("jaxcast_astype")
+
+#: The same operands and parameters, with the target as `grid`. Gives `Losses` as bit flags.
+losses_p = Primitive("jaxcast_losses")
+
+
+def _abstract_eval(x: Any, *noise: Any, **params: Any) -> Any:
+    request = Request(**params)
+    if _compat.is_unreduced(x):
+        raise ValueError(
+            "Cannot cast an unreduced array: rounding each device's term is not rounding their "
+            "sum. Reduce it first, with jax.sharding.reshard or jax.lax.psum."
+        )
+    if request.packed is not None:
+        sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[:-1]))
+        x = x.update(shape=x.shape[:-1], sharding=sharding)
+    return x.update(dtype=request.dtype, weak_type=False)
+
+
+def _batch(
+    primitive: Primitive,
+    axis_data: Any,
+    operands: Sequence[Any],
+    axes: Sequence[Any],
+    **params: Any,
+) -> tuple[Array, int | None]:
+    if all(axis is None for axis in axes) or (len(operands) == 1 and "packed" not in params):
+        return primitive.bind(*operands, **params), axes[0]
+    operands = [
+        batching.bdim_at_front(x, axis, axis_data.size, mesh_axis=axis_data.explicit_mesh_axis)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    return primitive.bind(*operands, **params), 0
+
+
+for _primitive in (astype_p, losses_p):
+    _primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+
+
+def _astype_impl(*operands: Array, **params: Any) -> Array:
+    request = Request(**params)
+    x = Operand(operands[0], request.packed)
+    if _checks.can_fire(request.overflow, request.cast(x.dtype)):
+        # Outside jit there is no need for a callback, and the error keeps its type.
+        with jax.enable_x64(True):
+            summary = _summarize_misfits(request, *operands)
+        _checks.report(request.site(x), summary)
+        request = dataclasses.replace(request, overflow="saturate_keep_inf", label=None)
+    return xla.apply_primitive(astype_p, *operands, **request.params())
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _summarize_misfits(request: Request, data: Array, noise: Array | None = None) -> Array:
+    def summarize(data: Array, noise: Array | None) -> Array:
+        x = Operand(data, request.packed).unpack()
+        return _checks.summarize(x, _lowering.misfits(request, x, noise))
+
+    if jax.typeof(data).sharding.mesh.explicit_axes:
+        return jax.sharding.auto_axes(summarize, out_sharding=jax.P())(data, noise)
+    return summarize(data, noise)
+
+
+def _is_inexact(dtype: np.dtype[Any]) -> bool:
+    return isinstance(format_of(dtype), Float)
+
+
+def _cast_derivative(x: Array, dtype: np.dtype[Any], backend: Any) -> Array:
+    """Tangents and cotangents take the default modes, whatever the call's."""
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = lax.real(x)
+    if x.dtype == dtype and not jax.typeof(x).weak_type:
+        return x
+    return astype_p.bind(x, **Request(dtype, "nearest_even", "nonfinite", None, backend).params())
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Any]:
+    request, tangent = Request(**params), tangents[0]
+    result = astype_p.bind(*primals, **params)
+    if isinstance(tangent, ad.Zero) or not (
+        _is_inexact(primals[0].dtype) and _is_inexact(request.dtype)
+    ):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, _cast_derivative(tangent, request.dtype, request.backend)
+
+
+def _transpose(cotangent: Any, x: Any, *noise: Any, **params: Any) -> list[Any]:
+    request, rest = Request(**params), [None] * len(noise)
+    if isinstance(cotangent, ad.Zero) or not (
+        _is_inexact(x.aval.dtype) and _is_inexact(request.dtype)
+    ):
+        return [None, *rest]
+    return [_cast_derivative(cotangent, x.aval.dtype, request.backend), *rest]
+
+
+astype_p.def_impl(_astype_impl)
+ad.primitive_jvps[astype_p] = _jvp
+ad.primitive_transposes[astype_p] = _transpose
+for _platform in ("cpu", "cuda", None):
+    _rule = functools.partial(_lowering.lower_astype, _platform or "other")
+    mlir.register_lowering(astype_p, _rule, platform=_platform)
+
+losses_p.def_impl(functools.partial(xla.apply_primitive, losses_p))
+mlir.register_lowering(losses_p, _lowering.lower_losses)

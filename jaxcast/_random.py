@@ -1,0 +1,124 @@
+"""The 32 random bits that a key gives each element.
+
+These bits are part of the public interface and must never change. docs/semantics.md
+states the function, and csrc/random.h holds `mix` for the native kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Seed = tuple[Array, Array]
+
+# Threefry-2x32 (Salmon et al., 2011), as the cipher under the all-zero key.
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_KEY_SCHEDULE = (0, 0, 0x1BD11BDA)
+_ROUNDS = 20
+
+_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 / the golden ratio: spreads consecutive indices
+_MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)  # from Wellons's lowbias32 search
+
+
+def _is_typed(key: Any) -> bool:
+    return isinstance(key, Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+
+
+def check_key(key: Any) -> None:
+    """Raises unless `key` is one PRNG key, typed or raw."""
+    dtype = getattr(key, "dtype", None)
+    if _is_typed(key):
+        shape = key.shape
+    elif dtype == np.uint32 and key.shape[-1:] in ((1,), (2,), (4,)):
+        shape = key.shape[:-1]
+    else:
+        found = type(key).__name__ if dtype is None else f"{dtype}{list(key.shape)}"
+        raise TypeError(f"key must be a JAX PRNG key, such as jax.random.key(0), not {found}.")
+    if shape:
+        raise ValueError(
+            f"key must be a single key, not an array of shape {shape} of them. Use jax.vmap to "
+            "give each row its own key."
+        )
+
+
+def key_words(key: Any) -> Array:
+    check_key(key)
+    return jax.random.key_data(key) if _is_typed(key) else key
+
+
+def scramble(words: Array) -> Seed:
+    """Enciphers the last axis, two words at a time, each pair xored onto the state so far.
+
+    The key is the plaintext, so distinct two-word keys give distinct seeds, and a uniform key
+    gives a uniform seed. JAX's own Threefry lowers to a loop or a kernel, which cannot fuse.
+    """
+    columns = [lax.index_in_dim(words, i, -1, keepdims=False) for i in range(words.shape[-1])]
+    a = b = lax.full_like(columns[0], 0)
+    for first, second in zip(columns[::2], [*columns[1::2], b], strict=False):
+        a, b = a ^ first, b ^ second
+        for done in range(1, _ROUNDS + 1):
+            rotation = _ROTATIONS[(done - 1) % 8]
+            a += b
+            b = ((b << rotation) | (b >> (32 - rotation))) ^ a
+            if done % 4 == 0:
+                injection = done // 4
+                a += _KEY_SCHEDULE[injection % 3]
+                b += _KEY_SCHEDULE[(injection + 1) % 3] + injection
+    return a, b
+
+
+def mix(seed: Seed, low: Array, high: Array | None = None) -> Array:
+    """The bits for the index `high * 2**32 + low`.
+
+    All that follows the second seed word is a bijection, which makes the result uniform.
+    """
+    first, second = seed
+    if high is not None:
+        first, second = first + high * _MULTIPLIERS[0], second + high * _MULTIPLIERS[1]
+    h = low * _GOLDEN + first
+    h = (h ^ (h >> 16)) * _MULTIPLIERS[0]
+    h = (h ^ (h >> 15) ^ second) * _MULTIPLIERS[1]
+    return h ^ (h >> 16)
+
+
+def row_major_index(shape: tuple[int, ...], batch_rank: int = 0) -> Array:
+    """Each element's index within its row of the batch, in as few bits as hold it.
+
+    It is built from iotas, which a partitioner can split along any axis without communication.
+    """
+    size = math.prod(shape[batch_rank:])
+    dtype = np.uint32 if isinstance(size, int) and size < 2**32 else np.uint64
+    index = lax.full(shape, 0, dtype)
+    for axis in range(batch_rank, len(shape)):
+        stride = jnp.asarray(math.prod(shape[axis + 1 :])).astype(dtype)
+        index += lax.broadcasted_iota(dtype, shape, axis) * stride
+    return index
+
+
+def element_bits(words: Array, shape: tuple[int, ...]) -> Array:
+    """The bits for an array of `shape`. Leading axes of `words` give each row its own key."""
+    batch_axes = tuple(range(words.ndim - 1))
+    first, second = (lax.broadcast_in_dim(word, shape, batch_axes) for word in scramble(words))
+    index = row_major_index(shape, len(batch_axes))
+    high = (index >> 32).astype(np.uint32) if index.dtype == np.uint64 else None
+    return mix((first, second), index.astype(np.uint32), high)
+
+
+class LeafKeys:
+    """Raw keys for the leaves of a pytree. Unlike those from `split`, no flag changes them."""
+
+    def __init__(self, key: Any) -> None:
+        self._seed = stacked_seed(key_words(key))
+
+    def __getitem__(self, index: int) -> Array:
+        return self._seed + np.array([0, index], np.uint32)
+
+
+@jax.jit
+def stacked_seed(words: Array) -> Array:
+    return jnp.stack(scramble(words), axis=-1)

@@ -1,0 +1,47 @@
+"""Casts of whole real arrays. These are ordinary `lax` functions, callable by themselves."""
+
+from __future__ import annotations
+
+from jax import Array
+
+from jaxcast._formats import FLOAT32, Float, holds
+from jaxcast._modes import Cast
+from jaxcast._stablehlo.decode import Fields
+from jaxcast._stablehlo.fast import Job, convert, round_in_place
+from jaxcast._stablehlo.lanes import constant, load, select, store
+
+
+def cast_array(x: Array, cast: Cast, noise: Array | None, platform: str) -> Array:
+    if cast.is_identity:
+        return x
+    return store(convert(Job(load(x, cast.source), cast, noise, platform)), cast.target)
+
+
+def round_array(
+    x: Array, there: Cast, home: Float, keep_nan: bool, noise: Array | None, platform: str
+) -> Array:
+    """Casts `there`, then toward zero to `home`. The narrow values never leave their lanes."""
+    job = Job(load(x, there.source), there, noise, platform)
+    wide = job.widened(FLOAT32) if holds(FLOAT32, there.source) else job
+    rounded, format = round_in_place(wide) if keep_nan else None, wide.cast.source
+    if rounded is None:
+        rounded, format = convert(job), there.target
+    result = convert(
+        Job(rounded, Cast.of(format, home, "toward_zero", "nonfinite"), None, platform)
+    )
+    if keep_nan and not format.has_nan:
+        result = select(Fields(job.lanes, there.source).is_nan, home.nan_code, result)
+    return store(result, home)
+
+
+def is_within(x: Array, source: Float, low: float, high: float) -> Array:
+    """Whether `low <= x <= high`, exactly: a float comparison would round the ends, and flush."""
+    fields = Fields(load(x, source), source)
+    magnitude = fields.magnitude
+    highest, lowest = (constant(magnitude, source.floor_code(abs(end))) for end in (high, low))
+    if low > 0:
+        lowest += source.magnitude(int(lowest)) < low
+        inside = ~fields.negative & (magnitude >= lowest) & (magnitude <= highest)
+    else:
+        inside = magnitude <= select(fields.negative, lowest, highest, magnitude.dtype)
+    return inside & ~fields.is_nan

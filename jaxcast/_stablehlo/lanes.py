@@ -1,0 +1,105 @@
+"""Moving between arrays and the integer *lanes* that the body computes in.
+
+In lanes, a float is its code in an unsigned integer, and an integer is itself, at least
+8 bits wide. Compilers leave integer arithmetic alone: it is neither flushed nor merged.
+XLA defines a shift by the lane's width or more as giving zero, and the body relies on it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from jaxcast._formats import BOOL, Float, Format, Integer
+
+#: A lane, or a constant that stands for one.
+Lane = Array | int
+
+
+def integer_dtype(bits: int, signed: bool = False) -> np.dtype[Any]:
+    return np.dtype(f"{'' if signed else 'u'}int{bits}")
+
+
+def width(x: Array) -> int:
+    return x.dtype.itemsize * 8
+
+
+def is_signed(x: Array) -> bool:
+    return x.dtype.kind == "i"
+
+
+def constant(like: Array, value: Any) -> Any:
+    """A Python number as a scalar of the dtype of `like`. Arrays pass through."""
+    return value if isinstance(value, Array) else like.dtype.type(value)
+
+
+def resize(x: Array, bits: int) -> Array:
+    """Extends or truncates integers, keeping their signedness."""
+    return lax.convert_element_type(x, integer_dtype(bits, is_signed(x)))
+
+
+def view(x: Array, dtype: Any) -> Array:
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+
+
+def unsigned(x: Array) -> Array:
+    return view(x, integer_dtype(width(x)))
+
+
+def signed(x: Array) -> Array:
+    return view(x, integer_dtype(width(x), signed=True))
+
+
+def as_float(code: Array, format: Float) -> Array:
+    return view(resize(code, format.bits), np.dtype(format.name))
+
+
+def select(condition: Array, yes: Any, no: Any, dtype: Any = None) -> Array:
+    """`where`, for operands of one dtype. Give `dtype` if both are Python numbers."""
+    dtype = np.dtype(dtype or (yes if isinstance(yes, Array) else no).dtype)
+    yes, no = (
+        side if isinstance(side, Array) else lax.full_like(condition, dtype.type(side), dtype)
+        for side in (yes, no)
+    )
+    return lax.select(condition, yes, no)
+
+
+def minimum(x: Array, y: Lane) -> Array:
+    return lax.min(x, constant(x, y))
+
+
+def maximum(x: Array, y: Lane) -> Array:
+    return lax.max(x, constant(x, y))
+
+
+def pinned_code(x: Array, format: Float) -> Array:
+    """The code of each float, behind an integer operation that hides where it came from.
+
+    Without one, XLA merges the converts on either side, hands over a bfloat16 that it never
+    rounded, or forms an FMA across the cast. A pair of bitcasts is not enough.
+    """
+    code = view(x, integer_dtype(format.bits))
+    if format.bits < 8:
+        return lax.convert_element_type(code, np.uint8)
+    if format.has_inf:
+        return minimum(code, (1 << format.bits) - 2)  # changes one NaN into another
+    return code & (code | 1)
+
+
+def load(x: Array, format: Format) -> Array:
+    """The lanes of an array."""
+    if isinstance(format, Float):
+        return pinned_code(x, format)
+    if format == BOOL:
+        return select(x, 1, 0, np.uint8)  # a convert has been seen to extend True to -1
+    return lax.convert_element_type(x, integer_dtype(max(format.bits, 8), format.signed))
+
+
+def store(lanes: Array, format: Format) -> Array:
+    """The array that holds these lanes, each of which must fit the format."""
+    if isinstance(format, Integer):
+        return lax.convert_element_type(lanes, np.dtype(format.name))
+    # Narrowing to 4 bits by bitcast instead trips XLA's constant folder.
+    return as_float(lanes, format)

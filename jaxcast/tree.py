@@ -1,0 +1,189 @@
+"""Casts over pytrees: parameters, optimizer states and whole models.
+
+Only floating-point array leaves are cast. Step counts, masks, PRNG keys, `Quantized` values and
+everything that is not an array pass through.
+
+`options` are `rounding`, `overflow`, `nan`, `backend` and `key`, as for `jaxcast.astype`. Each
+leaf draws its own random bits from the one key.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxcast import _api, _modes, _operands, _random
+from jaxcast._formats import FLOAT32, format_of, is_supported
+from jaxcast._quantized import Quantized
+
+__all__ = ["add", "astype", "astype_like"]
+
+_Tree = TypeVar("_Tree")
+_Caster = Callable[[Any, Any], Array]
+
+
+def astype(
+    tree: _Tree,
+    dtype: DTypeLike,
+    /,
+    *,
+    mask: Any = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+    **options: Any,
+) -> _Tree:
+    """Casts each floating-point array in `tree` to `dtype`.
+
+    Args:
+        mask: A prefix of `tree` with bools for leaves, or a function from `tree` to one. Only
+            the leaves under True are cast.
+        is_leaf: Picks out nodes to pass through whole.
+
+    >>> state = {"step": jnp.array(7), "w": jnp.ones(2), "norm": jnp.ones(2)}
+    >>> mask = {"step": True, "w": True, "norm": False}
+    >>> jax.tree.map(lambda x: x.dtype.name, jaxcast.tree.astype(state, "bfloat16", mask=mask))
+    {'norm': 'float32', 'step': 'int32', 'w': 'bfloat16'}
+    """
+    dtype = _operands.result_dtype(dtype)
+    # A model is callable, and so is a mask of its structure. A function is its own only leaf.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(tree)
+    try:
+        flags = jax.tree.broadcast(True if mask is None else mask, tree)
+    except ValueError as error:
+        raise ValueError(f"mask must be a prefix of the tree. {error}") from None
+
+    def cast_leaf(cast: _Caster, leaf: Any, flag: Any) -> Any:
+        if not _is_float_array(leaf):
+            return leaf
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"mask must hold Python bools, not {type(flag).__name__}.")
+        return cast(leaf, dtype) if flag else leaf
+
+    return _map(cast_leaf, tree, flags, "mask", options, dtype, is_leaf)
+
+
+def astype_like(tree: _Tree, like: Any, /, **options: Any) -> _Tree:
+    """Casts each floating-point array in `tree` to the dtype of the same leaf of `like`.
+
+    >>> like = {"w": jnp.zeros(2, jnp.bfloat16)}
+    >>> jaxcast.tree.astype_like({"w": jnp.array([1.0, 1.01])}, like)
+    {'w': Array([1, 1.00781], dtype=bfloat16)}
+    """
+
+    def cast_leaf(cast: _Caster, leaf: Any, model: Any) -> Any:
+        if not _is_float_array(leaf) or model is None:
+            return leaf
+        if not hasattr(model, "dtype") or isinstance(model, Quantized):
+            raise TypeError(
+                f"like holds a {type(model).__name__}. Give an array or a jax.ShapeDtypeStruct "
+                "there, or None to leave the leaf as it is."
+            )
+        return cast(leaf, model.dtype)
+
+    return _map(cast_leaf, tree, like, "like", options)
+
+
+def add(params: _Tree, updates: Any, /, **options: Any) -> _Tree:
+    """`optax.apply_updates`, with control over the rounding of each sum.
+
+    Each sum is taken in float32, or float64 if either side is, and then cast to the parameter's
+    dtype. With stochastic rounding, updates far smaller than a bfloat16 step still add up. An
+    update of None leaves its parameter as it is. Integer and complex leaves are simply added.
+
+    >>> params, updates = jnp.ones(100_000, jnp.bfloat16), jnp.full(100_000, 0.001)
+    >>> new = jaxcast.tree.add(params, updates, rounding="stochastic", key=jax.random.key(0))
+    >>> round(float(new.mean(dtype=jnp.float32)), 3)
+    1.001
+    """
+
+    def add_leaf(cast: _Caster, param: Any, update: Any) -> Any:
+        if isinstance(param, float) and _is_array(update):
+            param = _api.astype(param, float)
+        if not _is_array(param) or param.dtype == bool or update is None:
+            return param
+        if getattr(update, "dtype", None) == jax.dtypes.float0:  # an integer's gradient
+            return param
+        if isinstance(update, int | float):
+            update = _api.astype(update, type(update))
+        if not _is_array(update):
+            raise TypeError(f"The update must be an array or None, not {type(update).__name__}.")
+        if jnp.broadcast_shapes(param.shape, update.shape) != param.shape:
+            raise ValueError(f"The update has shape {update.shape}, but must fit {param.shape}.")
+        dtype = jax.dtypes.canonicalize_dtype(param.dtype)
+        if not _is_float_array(param):
+            return _api.astype(param, dtype) + _api.astype(update, dtype)
+        wide = float if np.float64 in (param.dtype, update.dtype) else np.float32
+        return cast(_api.astype(param, wide) + _api.astype(update, wide), dtype)
+
+    return _map(add_leaf, params, updates, "updates", options)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array | np.ndarray | np.generic) and is_supported(leaf.dtype)
+
+
+def _is_float_array(leaf: Any) -> bool:
+    return _is_array(leaf) and _operands.is_real_float(leaf.dtype)
+
+
+def _map(
+    function: Callable[[_Caster, Any, Any], Any],
+    tree: Any,
+    other: Any,
+    other_name: str,
+    options: dict[str, Any],
+    dtype: np.dtype[Any] | None = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Any:
+    """Maps over two trees. `function` is also given a cast that has its leaf's key and path."""
+    for name in options.keys() - {"rounding", "overflow", "nan", "backend", "key"}:
+        raise TypeError(
+            f"Unknown option {name!r}. Tree casts take rounding, overflow, nan, backend and key."
+        )
+    key = options.pop("key", None)
+    # Check the modes even if no leaf is cast. Without a dtype, only the leaves can judge overflow.
+    overflow = None if dtype is None else options.get("overflow")
+    _modes.resolve(
+        FLOAT32 if dtype is None else format_of(dtype), options.get("rounding"), overflow
+    )
+    _modes.check_randomness(options.get("rounding"), key=key)
+
+    def stops(node: Any) -> bool:
+        return node is None or isinstance(node, Quantized) or bool(is_leaf and is_leaf(node))
+
+    leaves, structure = jax.tree.flatten_with_path(tree, stops)
+    try:
+        others = structure.flatten_up_to(other)
+    except ValueError as error:
+        theirs = [path for path, _ in jax.tree.leaves_with_path(other, stops)]
+        pairs = itertools.zip_longest([path for path, _ in leaves], theirs)
+        where = next((a or b for a, b in pairs if a != b), None)
+        at = f", but differs at {jax.tree_util.keystr(where)}" if where else ""
+        raise ValueError(f"{other_name} must have the structure of the tree{at}. {error}") from None
+
+    keys = None if key is None else _random.LeafKeys(key)
+    results = []
+    for index, ((path, leaf), partner) in enumerate(zip(leaves, others, strict=True)):
+        label = f"At leaf {jax.tree_util.keystr(path)}: " if path else ""
+
+        def cast(x: Any, dtype: Any, index: int = index, label: str = label) -> Array:
+            source = _operands.operand(x)
+            request = _api.make_request(source, _operands.result_dtype(dtype), **options)
+            if request.overflow == "raise":  # under jit, this error comes after we have returned
+                request = dataclasses.replace(request, label=label)
+            return _api.run(request, source, None if keys is None else keys[index], None)
+
+        try:
+            results.append(function(cast, leaf, partner))
+        except (TypeError, ValueError) as error:
+            error.args = (label + str(error).removeprefix(label),)
+            raise
+    return structure.unflatten(results)

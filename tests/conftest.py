@@ -1,0 +1,62 @@
+import jax
+import pytest
+from hypothesis import settings
+
+from jaxcast import _native
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "warn")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=["gpu", "native", "h100"],
+        help="fail, instead of skipping tests, if this is missing",
+    )
+    parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from test I on")
+
+
+def pytest_sessionstart(session):
+    required = session.config.getoption("--require")
+    if "gpu" in required and _native.platform_of(jax.devices()[0]) != "cuda":
+        raise pytest.UsageError("JAX finds no CUDA GPU.")
+    for platform in _native.PLATFORMS if "native" in required else ():
+        if not _native.library_path(platform):
+            raise pytest.UsageError(f"jaxcast was installed without its {platform} library.")
+
+
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[index::count]
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def native():
+    if not _native.library_path(_native.platform_of(jax.devices()[0])):
+        pytest.skip("the native library for this platform is not built")
+
+
+@pytest.fixture(params=["stablehlo", "custom_call"])
+def backend(request):
+    if request.param == "custom_call":
+        request.getfixturevalue("native")
+    return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_executables():
+    """Thousands of live executables would exhaust the process's memory mappings."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,94 @@
+"""Models and assertions that several test files share."""
+
+import math
+import re
+from fractions import Fraction
+
+import jax
+import numpy as np
+from jax.extend.random import threefry_2x32
+
+from jaxcast import _samples
+from jaxcast._formats import FORMATS, Float
+
+NAMES = list(FORMATS)
+FLOATS = [name for name in NAMES if isinstance(FORMATS[name], Float)]
+INTEGERS = [name for name in NAMES if "int" in name]
+
+
+def assert_same(got, want, x=None):
+    """Equal dtypes, shapes and bits, except that all NaNs are alike."""
+    problem = _samples.mismatch(want if x is None else x, got, want)
+    assert problem is None, problem
+
+
+def hard(name, limit=None):
+    x = _samples.hard_inputs(FORMATS[name])
+    return x if limit is None or x.size <= limit else np.random.default_rng(0).choice(x, limit)
+
+
+def from_bits(bits, dtype):
+    return np.array(bits, f"uint{np.dtype(dtype).itemsize * 8}").view(dtype)
+
+
+def normal(*shape, scale=1.0, seed=0):
+    return (np.random.default_rng(seed).normal(size=shape) * scale).astype(np.float32)
+
+
+def documented_bits(key, index):
+    """The random bits as docs/semantics.md defines them, on JAX's own Threefry."""
+    words = key if key.dtype == np.uint32 else jax.random.key_data(key)
+    words = np.append(words, np.zeros(len(words) % 2, np.uint32))
+    state = np.zeros(2, np.uint32)
+    for pair in words.reshape(-1, 2):
+        state = np.asarray(threefry_2x32(np.zeros(2, np.uint32), state ^ pair))
+    index, word = np.asarray(index, np.uint64), 2**32
+    high, low = index // word, index % word
+    a, b = (state[0] + high * 0x7FEB352D) % word, (state[1] + high * 0x846CA68B) % word
+    h = (low * 0x9E3779B9 + a) % word
+    h = (h ^ h >> 16) * 0x7FEB352D % word
+    h = (h ^ h >> 15 ^ b) * 0x846CA68B % word
+    return (h ^ h >> 16).astype(np.uint32)
+
+
+def key_bits(key, shape):
+    return documented_bits(key, np.arange(math.prod(shape))).reshape(shape)
+
+
+def round_fraction(value, step, rounding, noise=0):
+    """An exact fraction, rounded to a multiple of `step`."""
+    whole, part = divmod(abs(value) / step, 1)
+    away = {
+        "nearest_even": 2 * part > 1 or (2 * part == 1 and whole % 2 == 1),
+        "nearest_away": 2 * part >= 1,
+        "toward_zero": False,
+        "up": part > 0 and value > 0,
+        "down": part > 0 and value < 0,
+        "to_odd": part > 0 and whole % 2 == 0,
+        "stochastic": math.floor(part * 2**32) + int(noise) >= 2**32,
+    }[rounding]
+    return (whole + away) * step * (-1 if value < 0 else 1)
+
+
+def step_at(value, mantissa_bits, min_exponent):
+    exponent = value.numerator.bit_length() - value.denominator.bit_length()
+    exponent -= Fraction(2) ** exponent > abs(value)
+    return Fraction(2) ** (max(exponent, min_exponent) - mantissa_bits)
+
+
+def compiled(function, *args):
+    return jax.jit(function).lower(*args).compile()
+
+
+def temporary_bytes(function, *args):
+    return compiled(function, *args).memory_analysis().temp_size_in_bytes
+
+
+def collectives(executable):
+    pattern = r"\b(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+    return set(re.findall(pattern, executable.as_text()))
+
+
+def cpu_mesh(axis_type="Auto"):
+    types = (getattr(jax.sharding.AxisType, axis_type),) * 2
+    return jax.make_mesh((2, 2), ("a", "b"), axis_types=types, devices=jax.devices("cpu"))

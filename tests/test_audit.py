@@ -1,0 +1,187 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, cpu_mesh, normal
+from jax import lax
+
+import jaxcast
+from jaxcast import audit
+
+X = jnp.array([1.0, 1e9, 1e-9, 0.1])
+
+
+def line_of(function, marker):
+    lines, first = inspect.getsourcelines(function)
+    (offset,) = (i for i, line in enumerate(lines) if line.rstrip().endswith(f"# {marker}"))
+    return f"{__file__}:{first + offset}"
+
+
+def narrow(x):
+    return x.astype("float16").astype("float32")  # narrow
+
+
+@jax.custom_jvp
+def with_jvp(x):
+    return narrow(x)
+
+
+with_jvp.defjvps(lambda tangent, _, x: tangent)
+
+
+@jax.custom_vjp
+def with_vjp(x):
+    return narrow(x)
+
+
+with_vjp.defvjp(lambda x: (narrow(x), None), lambda _, g: (g,))
+
+
+def counted_loop(x):
+    return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + narrow(x)), (0, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "runs"),
+    [
+        (narrow, 1),
+        (jax.jit(jax.jit(narrow)), 1),
+        (jax.vmap(narrow), 1),
+        (jax.checkpoint(narrow), 1),
+        (with_jvp, 1),
+        (with_vjp, 1),
+        (jax.jit(with_vjp), 1),
+        (lambda x: lax.scan(lambda c, s: (c, narrow(x * s)), 0, jnp.ones(5))[1], 5),
+        (counted_loop, 3),
+        (lambda x: lax.cond(x[0] > 0, narrow, jnp.sin, x), 1),
+        (lambda x: lax.cond(x[0] < 0, narrow, jnp.sin, x), 0),
+        (lambda x: narrow(x) + narrow(x), 2),
+    ],
+)
+def test_finds_the_line_and_adds_up(function, runs):
+    result, (entry,) = audit(function)(X)
+    jax.tree.map(assert_same, result, function(X))
+    assert entry.source == line_of(narrow, "narrow")
+    assert (entry.from_dtype, entry.to_dtype) == ("float32", "float16")
+    stats = entry.stats
+    assert (stats.size, stats.overflow, stats.underflow, stats.inexact) == (4 * runs, runs, runs, 3 * runs)
+
+
+def test_implicit_casts_are_blamed_on_their_caller():
+    def mix(counts, half):
+        scaled = counts * half  # product
+        return scaled, jnp.where(half > 0, counts, half)  # where
+
+    counts, half = jnp.array([70_000, 1]), jnp.ones(2, "float16")
+    jnp.where(half > 0, counts, half)  # JAX now has a trace of its own that points here
+    _, report = audit(mix)(counts, half)
+    assert {e.source for e in report if e.stats.overflow} == {line_of(mix, "product"), line_of(mix, "where")}
+
+
+def test_casts_in_a_custom_backward_pass():
+    compress = jax.custom_vjp(lambda x: x)
+    compress.defvjp(lambda x: (x, None), lambda _, g: (narrow(g),))
+    _, (entry,) = audit(jax.grad(lambda x: (compress(x) * X).sum()))(X)
+    assert (entry.stats.overflow, entry.stats.underflow) == (1, 1)
+
+
+def test_jaxcast_calls_count_in_their_own_modes():
+    def step(x, key):
+        a = jaxcast.astype(x, "float16", rounding="up")  # up
+        b = jaxcast.astype(x, "int8", rounding="stochastic", key=key)  # stochastic
+        c = jaxcast.round_to(x, "float6_e2m3fn")  # grid
+        return a, b, c, jaxcast.stats(x, "int4"), jaxcast.astype(a, "float32")
+
+    key = jax.random.key(0)
+    for function in (step, jax.jit(step)):
+        result, report = audit(function)(X, key)
+        jax.tree.map(assert_same, result, step(X, key))
+        entries = {entry.source: entry for entry in report}
+        assert len(report) == 3
+        assert entries[line_of(step, "up")].stats.underflow == 0
+        assert entries[line_of(step, "stochastic")].stats.underflow == (result[1] == 0).sum()
+        assert entries[line_of(step, "grid")].to_dtype == "float6_e2m3fn"
+
+
+def mixed_precision_loss(first, second, x):
+    hidden = jax.vmap(first)(x) * 1e5
+    saved = hidden.astype("float16")  # overflows
+    out = jax.vmap(second)(jnp.tanh(saved))
+    return out.astype("float32").mean() * 1e-9  # underflows
+
+
+def check_mixed_precision(step, *args):
+    result, report = audit(step)(*args)
+    jax.tree.map(assert_same, result, step(*args))
+    assert report[0].source == line_of(mixed_precision_loss, "overflows")
+    assert report[0].stats.overflow > 0
+    assert report[1].source == line_of(mixed_precision_loss, "underflows")
+    assert report[1].stats.underflow == report[1].stats.size == 8 * 4
+    assert all(entry.source.startswith(__file__) for entry in report)
+
+
+def test_flax_gradient_step():
+    nn = pytest.importorskip("flax.linen")
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            layers = nn.Dense(16), nn.Dense(4, dtype="float16")
+            if self.is_initializing():
+                return layers[1](layers[0](x))
+            return mixed_precision_loss(*layers, x)
+
+    x = jnp.asarray(normal(8, 5))
+    params = Model().init(jax.random.key(0), x)
+    check_mixed_precision(jax.jit(jax.value_and_grad(Model().apply)), params, x)
+
+
+def test_equinox_gradient_step():
+    eqx = pytest.importorskip("equinox")
+    key = jax.random.key(0)
+    model = eqx.nn.MLP(5, 16, 8, 1, key=key), eqx.nn.Linear(16, 4, dtype=jnp.float16, key=key)
+    step = eqx.filter_jit(eqx.filter_value_and_grad(lambda m, x: mixed_precision_loss(*m, x)))
+    check_mixed_precision(step, model, jnp.asarray(normal(8, 5)))
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_sharded(axis_type):
+    mesh, spec = cpu_mesh(axis_type), jax.P(("a", "b"))
+    x = jax.device_put(X, jax.NamedSharding(mesh, spec))
+    mapped = jax.shard_map(narrow, mesh=mesh, in_specs=spec, out_specs=spec)
+    for function in (narrow, jax.jit(narrow), jax.jit(mapped), mapped):
+        result, (entry,) = audit(function)(x)
+        assert_same(result, narrow(X))
+        assert (entry.stats.size, entry.stats.overflow) == (4, 1)
+
+
+def test_other_arguments_and_results_pass_through():
+    def function(x, name, *, dtype, times):
+        return {"name": name, "y": [x.astype(dtype) for _ in range(times)]}
+
+    for x in (X, np.asarray(X)):
+        result, report = audit(function)(x, "run", dtype="bfloat16", times=2)
+        assert (result["name"], len(result["y"]), report[0].stats.size) == ("run", 2, 8)
+
+
+def test_lossless_function():
+    _, report = audit(lambda x: x.astype("float32"))(jnp.ones(2, "bfloat16"))
+    assert (len(report), repr(report)) == (0, "No cast here can lose anything.")
+
+
+def test_tables_escape_file_names():
+    scope = {}
+    exec(compile("f = lambda x: x.astype('int8')", "<b>&co.py", "exec"), scope)
+    _, report = audit(scope["f"])(X)
+    assert repr(report).splitlines()[1].split() == "<b>&co.py:1 float32 -> int8 4 1 2 0 3".split()
+    assert "&lt;b&gt;&amp;co.py:1" in report._repr_html_()
+    assert "<b>" not in report._repr_html_()
+
+
+def test_errors():
+    with pytest.raises(TypeError, match="outermost"):
+        jax.jit(audit(narrow))(X)
+    with pytest.raises(TypeError, match=r"audit\(fn\)\(x\)"):
+        audit(X)

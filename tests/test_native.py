@@ -1,0 +1,108 @@
+"""The custom call: finding the libraries, choosing them, and the call's declared shape."""
+
+import ctypes
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_same, hard, key_bits, normal
+
+from jaxcast import _native, astype, reference
+
+CSRC = Path(__file__).parent.parent / "csrc"
+
+
+def lowered(platform, size, target, **options):
+    cast = jax.jit(lambda x: astype(x, target, **options))
+    traced = cast.trace(jax.ShapeDtypeStruct((size,), "float32"))
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.fixture
+def cuda_library():
+    return _native.library_path("cuda") or pytest.skip("the CUDA library is not built")
+
+
+def test_cuda_handler_loads(cuda_library):
+    assert getattr(ctypes.CDLL(str(cuda_library)), _native.TARGET)
+
+
+@pytest.mark.usefixtures("cuda_library")
+@pytest.mark.parametrize(
+    ("noise", "operands"),
+    [
+        ({}, "tensor<8x1xf32>"),
+        ({"key": np.uint32([1, 2])}, "tensor<8xf32>, tensor<2xui32>"),
+        ({"random_bits": np.uint32(3)}, "tensor<8x1xf32>, tensor<8x1xui32>"),
+    ],
+)
+def test_cuda_call_is_what_the_handler_declares(noise, operands):
+    rounding = "stochastic" if noise else None
+    text = lowered("cuda", 8, "bfloat16", backend="custom_call", rounding=rounding, **noise)
+    (call,) = (line for line in text.splitlines() if "stablehlo.custom_call" in line)
+    (symbol,) = re.findall(r"HANDLER_SYMBOL\((\w+)", (CSRC / "cuda.cu").read_text())
+    assert f"@{symbol}(" in call
+    assert f": ({operands}) -> " in call
+
+    binding, declared = (CSRC / "binding.h").read_text(), []
+    for kind, name in sorted(re.findall(r'\.Attr<(\w+)>\("(\w+)"\)', binding), key=lambda a: a[1]):
+        struct = re.search(rf"STRUCT_ATTR_DECODING\(jaxcast::{kind},(.*?);", binding, re.DOTALL)
+        members = sorted(re.findall(r'"(\w+)"', struct[1])) if struct else []
+        fields = ", ".join(rf"{member} = \d+ : ui64" for member in members)
+        declared.append(rf"{name} = \{{{fields}\}}" if struct else rf"{name} = \d+ : ui64")
+    assert len(declared) == 4
+    assert re.search(rf"backend_config = \{{{', '.join(declared)}\}}", call)
+
+
+@pytest.mark.skipif(not _native.library_path("cpu"), reason="the CPU library is not built")
+@pytest.mark.parametrize(
+    ("platform", "size", "target", "custom"),
+    [
+        ("cpu", 2**20, "float4_e2m1fn", True),
+        ("cpu", 2**20, "int4", True),
+        ("cpu", 100, "int4", False),
+        ("cpu", 2**20, "float8_e4m3fn", False),
+        ("cuda", 2**20, "float4_e2m1fn", False),  # no CUDA route has passed on hardware
+        ("tpu", 2**20, "int4", False),
+    ],
+)
+def test_auto(platform, size, target, custom):
+    assert ("stablehlo.custom_call" in lowered(platform, size, target)) == custom
+
+
+def test_without_the_library(monkeypatch):
+    monkeypatch.setattr(_native, "library_path", lambda platform: None)
+    assert "stablehlo.custom_call" not in lowered("cpu", 2**20, "uint4")
+    for platform, words in [("cpu", r"g\+\+.*pip install"), ("cuda", "nvcc"), ("tpu", "CUDA only")]:
+        with pytest.raises(RuntimeError, match=words):
+            lowered(platform, 8, "uint4", backend="custom_call")
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("size", [2**17 - 1, 2**18, 2**18 + 513, 1_000_003])
+@pytest.mark.parametrize("target", ["int2", "float4_e2m1fn", "bfloat16"])
+def test_arrays_that_are_split_among_threads(size, target):
+    x, key = np.resize(hard("float32"), size), jax.random.key(0)
+    assert_same(astype(x, target, backend="custom_call"), reference.astype(x, target), x)
+    got = astype(x, target, backend="custom_call", rounding="stochastic", key=key)
+    want = reference.astype(x, target, rounding="stochastic", random_bits=key_bits(key, x.shape))
+    assert_same(got, want, x)
+
+
+@pytest.mark.usefixtures("native")
+def test_packed_rows_of_odd_length():
+    x = normal(7, 3, 5, scale=4).clip(-7, 7)
+    packed = jax.jit(lambda x: astype(x.T, "int4", backend="custom_call"))(x)
+    assert_same(packed, x.T.astype(np.int8).astype("int4"))
+    widened = jax.jit(lambda y: astype(y[1:].T, "float32", backend="custom_call"))(packed)
+    assert_same(widened, np.trunc(x[..., 1:]) + np.float32(0))
+
+
+def test_import_starts_no_backend():
+    """Setting the device count is an error once a backend has started."""
+    program = "import jaxcast, jax; jax.config.update('jax_num_cpu_devices', 3)"
+    subprocess.run([sys.executable, "-c", program], check=True)

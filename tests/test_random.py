@@ -1,0 +1,108 @@
+"""Stochastic rounding: its bits are fixed, unbiased and independent."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, documented_bits, key_bits, normal, temporary_bytes
+
+from jaxcast import _random, astype, reference
+
+SR = {"rounding": "stochastic"}
+SIGMAS = 5.5  # wide enough for the few thousand statistics below, all seeded
+
+
+def bits(key, *shape):
+    return np.asarray(jax.jit(_random.element_bits, static_argnums=1)(_random.key_words(key), shape))
+
+
+def test_golden_values():
+    """These may never change."""
+    assert bits(jax.random.key(0), 4).tolist() == [3901591443, 2016679157, 3087778353, 2420593483]
+    assert bits(np.uint32([1, 2, 3, 4]), 2).tolist() == [2592465382, 2941383532]
+    assert documented_bits(np.uint32([0, 42]), [2**32, 2**63 + 5]).tolist() == [1273421699, 1868784294]
+    got = astype(jnp.full(16, 0.5), "int8", key=jax.random.key(42), **SR)
+    assert got.tolist() == [1, 0, 1, 0, 0, 1, 1, 0, 1, 0, 0, 1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_bits_are_the_documented_function(impl, backend, x64):
+    """A fraction of ~r/2**32 just fails to carry, and one more carries: that reads all 32 bits."""
+    key = jax.random.key(7, impl=impl)
+    fraction = (~key_bits(key, (3, 5, 7))).astype(np.float64)
+    for offset in (0, 1):
+        for form in (key, jax.random.key_data(key)):
+            got = astype((fraction + offset) / 2**32, "int8", key=form, backend=backend, **SR)
+            assert_same(got, np.full((3, 5, 7), offset, np.int8))
+
+
+def test_indices_past_32_bits():
+    key, index = np.uint32([3, 4]), np.uint64([5, 2**32 - 1, 2**32, 2**40 + 9])
+    got = _random.mix(_random.scramble(key), index.astype(np.uint32), (index >> 32).astype(np.uint32))
+    assert_same(got, documented_bits(key, index))
+    with jax.enable_x64(True):
+        corner = jax.jit(lambda: _random.element_bits(key, (2**20, 2**20))[-1, -2:])()
+    assert_same(corner, documented_bits(key, [2**40 - 2, 2**40 - 1]))
+
+
+def test_prng_flags_change_nothing():
+    x, key = normal(100), np.uint32([0, 9])
+    want = reference.astype(x, "bfloat16", random_bits=key_bits(key, x.shape), **SR)
+    for partitionable in (False, True):
+        with jax.threefry_partitionable(partitionable), jax.default_prng_impl("rbg"):
+            assert_same(astype(x, "bfloat16", key=key, **SR), want)
+
+
+@pytest.mark.parametrize(
+    ("value", "target", "low", "high"),
+    [
+        (1 + 0.3 * 2**-7, "bfloat16", 1, 1 + 2**-7),
+        (-2.3 * 2.0**-133, "bfloat16", -3 * 2.0**-133, -2 * 2.0**-133),
+        (0.01 * 2**-9, "float8_e4m3fn", 0, 2**-9),
+        (5.1, "float4_e2m1fn", 4, 6),
+        (5.1, "float8_e8m0fnu", 4, 8),
+        (-0.125, "int8", -1, 0),
+    ],
+)
+def test_unbiased(value, target, low, high, backend):
+    x = np.full(2**20, value, np.float32)
+    y = np.asarray(astype(x, target, key=jax.random.key(1), backend=backend, **SR)).astype(float)
+    assert set(np.unique(y)) == {low, high}
+    p = (float(x[0]) - low) / (high - low)
+    assert abs((y == high).mean() - p) < SIGMAS * np.sqrt(p * (1 - p) / x.size)
+
+
+def assert_independent(a, b):
+    """No correlation in any bit, and a flat joint histogram of the top bits."""
+    n = a.size
+    flips = np.unpackbits((a ^ b).ravel().view(np.uint8)).reshape(n, 32).sum(0, dtype=np.int64)
+    assert np.abs(flips - n / 2).max() < SIGMAS * np.sqrt(n) / 2
+    cells = np.bincount((a.ravel() >> 27 << 5 | b.ravel() >> 27), minlength=1024)
+    chi_squared = ((cells - n / 1024) ** 2).sum() / (n / 1024)
+    assert abs(chi_squared - 1023) < SIGMAS * np.sqrt(2 * 1023)
+
+
+@pytest.mark.parametrize("lag", [1, 2, 3, 32, 768, 1024, 4096, 2**16, 2**20])
+def test_neighbouring_elements_are_independent(lag):
+    r = bits(jax.random.key(lag), 2**18 + lag)
+    assert_independent(r[:-lag], r[lag:])
+
+
+def test_related_keys_are_independent():
+    key = jax.random.key(0)
+    for other in [*jax.random.split(key), jax.random.fold_in(key, 5), jax.random.key(1)]:
+        assert_independent(bits(key, 2**18), bits(other, 2**18))
+    index = np.arange(2**18, dtype=np.uint64)
+    assert_independent(documented_bits(key, index), documented_bits(key, index + 2**32))
+
+
+def test_one_element_is_independent_over_consecutive_seeds():
+    words = np.stack([np.zeros(2**18), np.arange(2**18)], axis=1).astype(np.uint32)
+    r = np.asarray(jax.jit(lambda words: _random.element_bits(words, (2**18, 2)))(words))
+    assert_independent(r[:-1, 0], r[1:, 0])
+    assert_independent(r[:, 0], r[:, 1])
+
+
+def test_bits_are_never_stored(backend):
+    cast = lambda x, key: astype(x, "bfloat16", key=key, backend=backend, **SR)  # noqa: E731
+    assert temporary_bytes(cast, normal(512, 512), jax.random.key(0)) < 1024
