@@ -1,6 +1,6 @@
 """Compiles casts for an H100 with no GPU present, and counts their SASS instructions.
 
-These are counts, not timings. Needs the `h100` extra: JAX's CUDA plugin and NVIDIA's cuobjdump.
+These are counts, not timings. `make bench-h100` installs what this needs, apart from nvcc.
 """
 
 from __future__ import annotations
@@ -47,7 +47,9 @@ _DEVICE = {
 }
 
 # Instructions for the integer pipe, which has half the lanes. IMAD runs on the float pipe.
-_INTEGER = re.compile(r"(IADD|VIADD|ISETP|IMNMX|VIMNMX|IABS|LOP|PLOP|SHF|SEL|PRMT|LEA|SGXT|FLO|BMSK)")
+_INTEGER = re.compile(
+    r"(IADD|VIADD|ISETP|IMNMX|VIMNMX|IABS|LOP|PLOP|SHF|SEL|PRMT|LEA|SGXT|FLO|BMSK)"
+)
 
 
 class Compiled(NamedTuple):

@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <cmath>
+
 #include "fast.h"
 
 namespace jaxcast::cuda {

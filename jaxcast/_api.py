@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -57,15 +58,39 @@ def astype(
     >>> jaxcast.astype(x, jnp.int8, rounding="down", overflow="wrap", nan=-1)
     Array([-3,  0, 44, -1], dtype=int8)
     """
-    target = _operands.result_dtype(dtype)
-    if type(x) is int:
-        x = _operands.stand_in(x, format_of(target), rounding, overflow)
-    source = _operands.operand(x)
-    request = make_request(source, target, rounding, overflow, nan, backend)
-    result = run(request, source, key, random_bits)
+    result = None
+    if nan is None and key is None and random_bits is None and _is_concrete(x):
+        # Checking the arguments takes longer than a small cast, so remember the outcome.
+        with contextlib.suppress(TypeError):  # bad or unhashable: the long way says which
+            options: Any = dtype, rounding, overflow, backend, _compat.x64_enabled()
+            if call := _shortcut(x.dtype, *options):
+                result = call(x)
+    if result is None:
+        target = _operands.result_dtype(dtype)
+        if type(x) is int:
+            x = _operands.stand_in(x, format_of(target), rounding, overflow)
+        source = _operands.operand(x)
+        request = make_request(source, target, rounding, overflow, nan, backend)
+        result = run(request, source, key, random_bits)
     if copy or device is not None:
-        return jnp.astype(result, target, copy=copy, device=device)
+        return jnp.astype(result, result.dtype, copy=copy, device=device)
     return result
+
+
+def _is_concrete(x: Any) -> TypeGuard[Array]:
+    return not isinstance(x, jax.core.Tracer) and isinstance(x, Array)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _shortcut(
+    source: Any, dtype: Any, rounding: Any, overflow: Any, backend: Any, x64: bool
+) -> Callable[..., Array] | None:
+    """The compiled cast, if it is all that `run` would call. `x64` is part of the cache's key."""
+    target = _operands.result_dtype(dtype)
+    if source == target or _operands.is_narrowed(source):
+        return None
+    request = make_request(Operand(np.empty(0, source)), target, rounding, overflow, None, backend)
+    return None if overflow == "raise" or rounding == "stochastic" else _compiled(request)
 
 
 def make_request(
@@ -115,7 +140,7 @@ def _bind(request: Request, data: Any, key: Any, random_bits: Any) -> Array:
 def _compiled(request: Request) -> Callable[..., Array]:
     """A jitted function dispatches from C++, several times faster than an eager primitive."""
 
-    def astype(x: Array, key: Any, random_bits: Any) -> Array:
+    def astype(x: Array, key: Any = None, random_bits: Any = None) -> Array:
         return _bind(request, x, key, random_bits)
 
     return jax.jit(astype, inline=_compat.INLINE_WHILE_TRACING)

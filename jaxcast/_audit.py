@@ -6,6 +6,7 @@ same signature, which casts as before and also sends its `stats` to the host.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -73,21 +74,29 @@ def audit(fn: Callable[_Args, _Result]) -> Callable[_Args, tuple[_Result, Report
         ledger = _Ledger()
         outputs = jaxpr_as_fun(_with_probes(traced, ledger, ()))(*inputs)
         jax.block_until_ready(outputs)
-        jax.effects_barrier()
+        # This waits for probes that the outputs do not depend on. It also repeats the error of
+        # any earlier failed callback, which is not this call's.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.effects_barrier()
         return rebuild_result(outputs), ledger.report()
 
     return audited
 
 
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array) or (isinstance(leaf, np.ndarray) and is_supported(leaf.dtype))
+
+
 def _split_arrays(tree: Any) -> tuple[list[Array], Callable[[Any], Any]]:
-    """The JAX arrays in a tree, and a function that puts others in their places."""
+    """The arrays in a tree, and a function that puts others in their places."""
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
 
     def rebuild(arrays: Any) -> Any:
         supply = iter(arrays)
-        return structure.unflatten(next(supply) if isinstance(x, Array) else x for x in leaves)
+        return structure.unflatten(next(supply) if _is_array(x) else x for x in leaves)
 
-    return [leaf for leaf in leaves if isinstance(leaf, Array)], rebuild
+    return [leaf for leaf in leaves if _is_array(leaf)], rebuild
 
 
 class _Ledger:

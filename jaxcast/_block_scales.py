@@ -95,7 +95,7 @@ def _split_two_level(blocks: Blocks, x: Array, rounding: Rounding) -> tuple[Arra
     finite = amax <= FLOAT32.max_code
 
     def over(numerator: Array, denominator: float) -> Array:
-        return scaling.divide(numerator, lax.full_like(numerator, FLOAT32.encode(denominator)))
+        return scaling.divide(numerator, lax.full_like(numerator, FLOAT32.floor_code(denominator)))
 
     tensor = over(jnp.max(amax, where=finite, initial=0), scale_format.max * element.max)
     tensor = select(tensor == 0, FLOAT32.encode(1.0), tensor)

@@ -162,11 +162,11 @@ def _dequantize(blocks: Blocks, dtype: np.dtype[Any], *arrays: Any) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _fake_quantize(plan: _Plan, x: Array, key: Any) -> Array:
     def body(x: Array, key: Any) -> Array:
-        scaled, *scales = _block_scales.split(plan.blocks, x, plan.scale_rounding)
+        scaled, scale, tensor_scale = _block_scales.split(plan.blocks, x, plan.scale_rounding)
         elements = round_to(
             scaled, plan.blocks.format.element.name, rounding=plan.rounding, key=key
         )
-        return _block_scales.join(plan.blocks, x.dtype, elements, *scales)
+        return _block_scales.join(plan.blocks, x.dtype, elements, scale, tensor_scale)
 
     exact = _sharded_like(x, plan.blocks, body, scales=False)
     return _with_derivative_of(lambda x, _: x, exact)(x, key)

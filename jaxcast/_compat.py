@@ -14,6 +14,10 @@ from jax.interpreters import mlir
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
+def x64_enabled() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
 def varying_axes(x: Any) -> frozenset[Any]:
     """The `shard_map` axes over which `x` varies."""
     return jax.typeof(x).manual_axis_type.varying

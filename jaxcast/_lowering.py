@@ -55,7 +55,8 @@ def lower_function(
     function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *operands: Any
 ) -> Any:
     """Lowers an elementwise function on bare shapes. The compiler propagates the sharding."""
-    bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    avals: Any = ctx.avals_in
+    bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
     inner = ctx.replace(avals_in=bare)
     with _compat.plain_tracing():
         results = mlir.lower_fun(function, multiple_results=False)(inner, *operands)
@@ -104,14 +105,15 @@ def lower_astype(
         if checked:
             mode, cure = "overflow='raise'", "Saturate, and return jaxcast.stats(x, dtype) too."
         raise ValueError(f"A cast with {mode} cannot be exported. {cure}")
-    partitioned = _compat.is_partitioned(ctx)
-    native = not exporting and _native.is_chosen(
-        request.backend, cast, platform, math.prod(source.shape)
-    )
+    # A kernel knows its elements' indices only if it has the whole array. Otherwise it must be
+    # handed their bits, which `auto` will not store.
+    needs_bits = request.noise == "key" and _compat.is_partitioned(ctx)
+    portable = exporting or (needs_bits and request.backend == "auto")
+    size = math.prod(source.shape)
+    native = not portable and _native.is_chosen(request.backend, cast, platform, size)
 
     def cast_real(x: Array, noise: Array | None) -> Array:
-        # A kernel knows its elements' indices only if it is given the whole array.
-        if native and request.noise == "key" and not partitioned:
+        if native and request.noise == "key" and not needs_bits:
             return _native.cast_array(x, cast, platform, key=noise)
         bits = _random_bits(request, x, noise)
         if native:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from jaxcast._formats import BOOL, Float, Format, Integer, covers, holds, is_supported
+from jaxcast._formats import BOOL, Float, Format, Integer, covers, is_finer, is_supported
 
 Rounding = Literal[
     "nearest_even", "nearest_away", "toward_zero", "up", "down", "to_odd", "stochastic"
@@ -189,22 +189,38 @@ class Cast:
         nan: Constant | None = None,
     ) -> Cast:
         """Builds a cast in which the modes that cannot matter take one fixed value."""
-        to_integer = isinstance(target, Integer)
         if overflow == "raise":
             # The check is separate. What passes it keeps its value, infinity included.
             overflow = "saturate_keep_inf"
-        if overflow == "saturate_keep_inf" and (to_integer or not source.has_inf):
-            overflow = "saturate"
-        if target == BOOL or (covers(target, source) and not source.has_inf):
-            overflow = default_overflow(source, target)
-        if target == BOOL or holds(target, source):
-            rounding = "toward_zero" if to_integer else "nearest_even"
-        if isinstance(source, Integer) and to_integer:
-            rounding = "toward_zero"
         nan_code = 1 if target == BOOL else target.nan_code
         if nan is not None and source.has_nan:
             nan_code = nan.code
-        return cls(source, target, rounding, overflow, nan_code)
+        return cls(source, target, rounding, overflow, nan_code)._simplified()
+
+    def _simplified(self) -> Cast:
+        source, target, rounding, overflow = self.source, self.target, self.rounding, self.overflow
+        to_integer = isinstance(target, Integer)
+        if rounding == "down" and not source.signed:
+            rounding = "toward_zero"
+        if isinstance(target, Float) and target.mantissa_bits == 0:  # every significand is odd
+            same: dict[Rounding, Rounding] = {
+                "nearest_even": "nearest_away",
+                "to_odd": "toward_zero",
+            }
+            rounding = same.get(rounding, rounding)
+        if overflow == "saturate_keep_inf" and (to_integer or not source.has_inf):
+            overflow = "saturate"
+        if isinstance(target, Float) and not target.has_nan:
+            overflow = "saturate"
+        elif target == BOOL or (
+            covers(target, source) and not (source.has_inf and overflow in ("saturate", "wrap"))
+        ):
+            overflow = default_overflow(source, target)
+        # With nothing to round, a mode still tells `nonfinite` which way a large value goes.
+        directed = overflow == "nonfinite" and not covers(target, source)
+        if target == BOOL or (is_finer(target, source) and not directed):
+            rounding = "toward_zero" if to_integer else "nearest_even"
+        return dataclasses.replace(self, rounding=rounding, overflow=overflow)
 
     @property
     def keeps_nan(self) -> bool:

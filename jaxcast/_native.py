@@ -35,10 +35,19 @@ class Route(NamedTuple):
 
 
 #: Where `backend="auto"` takes the native kernel. A route enters once it has passed the tests on
-#: that kind of hardware, and benchmarks/routes.py shows it at least twice as fast as StableHLO.
+#: that kind of hardware, and `make bench` shows it at least twice as fast as StableHLO.
 ROUTES = (
-    # XLA packs 4-bit and 2-bit results one element at a time.
-    Route("cpu", 1 << 15, lambda cast: cast.target.bits in (2, 4) and cast.source.bits <= 32),
+    # XLA packs 4-bit and 2-bit results one element at a time, which leaves any float arithmetic
+    # before it scalar too.
+    Route(
+        "cpu",
+        2**13,
+        lambda cast: (
+            cast.target.bits in (2, 4)
+            and cast.source.bits <= 32
+            and (isinstance(cast.source, Float) or isinstance(cast.target, Float))
+        ),
+    ),
 )
 
 
@@ -140,7 +149,8 @@ def _lower_call(ctx: mlir.LoweringRuleContext, *operands: Any, cast: Cast, row_s
         name: {member: _uint64(value) for member, value in struct.items()}
         for name, struct in attributes(cast).items()
     }
-    extra = {} if row_size else _compat.batch_partitioning(ctx.avals_in[0].shape, len(operands))
+    x: Any = ctx.avals_in[0]
+    extra = {} if row_size else _compat.batch_partitioning(x.shape, len(operands))
     rule = jax.ffi.ffi_lowering(TARGET, extra_attributes=extra)
     return rule(ctx, *operands, row_size=_uint64(row_size), **structs)
 

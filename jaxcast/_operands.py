@@ -20,7 +20,7 @@ _DType = np.dtype[Any]
 
 def is_narrowed(dtype: _DType) -> bool:
     """Whether JAX would silently narrow this dtype, as it does with `jax_enable_x64` off."""
-    return format_of(dtype).bits == 64 and not jax.config.jax_enable_x64
+    return format_of(dtype).bits == 64 and not _compat.x64_enabled()
 
 
 def parse_dtype(dtype: Any) -> _DType:
@@ -131,7 +131,7 @@ def stand_in(x: int, target: Format, rounding: Any, overflow: Any) -> int | floa
     return sign * math.ldexp(kept | (rest != 0 and rounding != "stochastic"), drop)
 
 
-def with_noise(x: Operand, key: Any, random_bits: Any) -> tuple[list[Any], dict[str, str]]:
+def with_noise(x: Operand, key: Any, random_bits: Any) -> tuple[list[Any], dict[str, Any]]:
     """The operands of a primitive, and the parameter that says what the second one is."""
     if key is not None:
         noise, name = _random.key_words(key), "key"

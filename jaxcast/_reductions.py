@@ -23,12 +23,13 @@ def count(*flags: Array, dtype: Any) -> list[Array]:
 
 
 def any_of(flags: Array) -> Array:
-    """`flags.any()`, with a second operand to make the reduction variadic."""
+    """`flags.any()`. The operand is given twice, and both results used, to stay variadic."""
 
     def either(left: list[Array], right: list[Array]) -> list[Array]:
         return [a | b for a, b in zip(left, right, strict=True)]
 
-    return lax.reduce([flags, ~flags], [False, False], either, range(flags.ndim))[0]
+    first, second = lax.reduce([flags, flags], [False, False], either, range(flags.ndim))
+    return first | second
 
 
 def first_of(flags: Array, index: Array, *values: Array) -> list[Array]:

@@ -159,6 +159,7 @@ def _map(
     def stops(node: Any) -> bool:
         return node is None or isinstance(node, Quantized) or bool(is_leaf and is_leaf(node))
 
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(tree, stops)
     try:
         others = structure.flatten_up_to(other)

@@ -184,7 +184,11 @@ def test_jax_array_protocol():
 
 def test_works_under_strict_flags():
     x = hard("float32", limit=64)
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.checking_leaks():
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+    ):
         for target in NAMES[1::3]:
             if "64" not in target:
                 want = reference.astype(x, target, random_bits=key_bits(KEY, x.shape), **SR)

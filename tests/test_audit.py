@@ -66,7 +66,12 @@ def test_finds_the_line_and_adds_up(function, runs):
     assert entry.source == line_of(narrow, "narrow")
     assert (entry.from_dtype, entry.to_dtype) == ("float32", "float16")
     stats = entry.stats
-    assert (stats.size, stats.overflow, stats.underflow, stats.inexact) == (4 * runs, runs, runs, 3 * runs)
+    assert (stats.size, stats.overflow, stats.underflow, stats.inexact) == (
+        4 * runs,
+        runs,
+        runs,
+        3 * runs,
+    )
 
 
 def test_implicit_casts_are_blamed_on_their_caller():
@@ -77,7 +82,10 @@ def test_implicit_casts_are_blamed_on_their_caller():
     counts, half = jnp.array([70_000, 1]), jnp.ones(2, "float16")
     jnp.where(half > 0, counts, half)  # JAX now has a trace of its own that points here
     _, report = audit(mix)(counts, half)
-    assert {e.source for e in report if e.stats.overflow} == {line_of(mix, "product"), line_of(mix, "where")}
+    assert {e.source for e in report if e.stats.overflow} == {
+        line_of(mix, "product"),
+        line_of(mix, "where"),
+    }
 
 
 def test_casts_in_a_custom_backward_pass():
@@ -106,7 +114,7 @@ def test_jaxcast_calls_count_in_their_own_modes():
 
 
 def mixed_precision_loss(first, second, x):
-    hidden = jax.vmap(first)(x) * 1e5
+    hidden = jax.vmap(first)(x) * 1e7
     saved = hidden.astype("float16")  # overflows
     out = jax.vmap(second)(jnp.tanh(saved))
     return out.astype("float32").mean() * 1e-9  # underflows
@@ -175,9 +183,15 @@ def test_tables_escape_file_names():
     scope = {}
     exec(compile("f = lambda x: x.astype('int8')", "<b>&co.py", "exec"), scope)
     _, report = audit(scope["f"])(X)
-    assert repr(report).splitlines()[1].split() == "<b>&co.py:1 float32 -> int8 4 1 2 0 3".split()
+    assert " ".join(repr(report).splitlines()[1].split()) == "<b>&co.py:1 float32 -> int8 4 1 2 0 3"
     assert "&lt;b&gt;&amp;co.py:1" in report._repr_html_()
     assert "<b>" not in report._repr_html_()
+
+
+def test_after_a_checked_cast_has_failed():
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        jax.jit(lambda x: jaxcast.astype(x, "int8", overflow="raise"))(X).block_until_ready()
+    assert audit(narrow)(X)[1][0].stats.overflow == 1
 
 
 def test_errors():

@@ -47,7 +47,9 @@ def model(x, format, axis=-1, scale_rounding=None, rounding="nearest_even", key=
         if format == "nvfp4":
             tensor = f32(amax[finite].max(initial=0)) / f32(448 * 6) or f32(1)
             ideal = np.where(finite, amax.astype(f32) / f32(6) / tensor, f32(np.nan))
-            scale = reference.astype(ideal, "float8_e4m3fn", rounding=scale_rounding, overflow="saturate")
+            scale = reference.astype(
+                ideal, "float8_e4m3fn", rounding=scale_rounding, overflow="saturate"
+            )
             step = spread(scale.astype(f32) * tensor)
             scaled = np.where(step > 0, x.astype(f32) / step, 0)
         else:
@@ -58,7 +60,9 @@ def model(x, format, axis=-1, scale_rounding=None, rounding="nearest_even", key=
             scaled = np.where(spread(finite), x / spread(2.0**power), 0)
             scaled = np.where(spread(finite) & (scaled == 0), x, scaled)  # float64 underflowed
         bits = None if key is None else key_bits(key, x.shape)
-        data = reference.astype(scaled, element, rounding=rounding, overflow="saturate", random_bits=bits)
+        data = reference.astype(
+            scaled, element, rounding=rounding, overflow="saturate", random_bits=bits
+        )
         values = data.astype(float) * spread(scale.astype(float)) * float(tensor or 1)
     return data, scale, tensor, values
 
@@ -122,7 +126,9 @@ def test_division_on_bits_is_ieee():
 
 
 @pytest.mark.parametrize("format", ["mxfp8_e4m3", "nvfp4"])
-@pytest.mark.parametrize(("shape", "axis"), [((70, 3), 0), ((2, 33, 5), -2), ((3, 7), 1), ((1,), 0)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((70, 3), 0), ((2, 33, 5), -2), ((3, 7), 1), ((1,), 0)]
+)
 def test_any_axis_and_short_blocks(format, shape, axis):
     x = normal(*shape, scale=10)
     check(x, format, axis=axis)
@@ -135,7 +141,9 @@ def test_empty(format, shape):
     assert dequantize(quantize(jnp.zeros(shape), format)).shape == shape
 
 
-@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"])
+@pytest.mark.parametrize(
+    "format", ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"]
+)
 def test_mx_against_gfloat(format):
     gfloat, formats = pytest.importorskip("gfloat"), pytest.importorskip("gfloat.formats")
     info = getattr(formats, f"format_info_{format}" + "_e2m1" * (format == "mxfp4"))
@@ -152,7 +160,9 @@ def test_scale_up_is_the_smallest_that_saturates_nothing():
 
 def test_elements_from_another_quantizer_saturate():
     data = np.array([np.inf, -np.inf, np.nan, 1], "float8_e5m2")
-    q = Quantized(data, np.array([2.0**-100], "float8_e8m0fnu"), format="mxfp8_e5m2", axis=0, dtype=f32)
+    q = Quantized(
+        data, np.array([2.0**-100], "float8_e8m0fnu"), format="mxfp8_e5m2", axis=0, dtype=f32
+    )
     assert_same(dequantize(q), f32([np.finfo(f32).max, np.finfo(f32).min, np.nan, 2.0**-100]))
 
 
@@ -216,7 +226,9 @@ def test_saved_bytes_keep_their_meaning():
     """These arrays stand for what users have stored."""
     data, scale = np.uint8([1, 7, 10]).view("float4_e2m1fn"), np.uint8([126])
     mx = Quantized(data, scale.view("float8_e8m0fnu"), format="mxfp4", axis=0, dtype="float32")
-    nv = Quantized(data, scale.view("float8_e4m3fn"), 0.5, format="nvfp4", axis=-1, dtype="bfloat16")
+    nv = Quantized(
+        data, scale.view("float8_e4m3fn"), 0.5, format="nvfp4", axis=-1, dtype="bfloat16"
+    )
     assert_same(dequantize(mx), f32([0.25, 3, -0.5]))
     assert_same(dequantize(nv), np.array([112, 1344, -224], "bfloat16"))
 
@@ -232,7 +244,9 @@ def test_rebuilt_from_a_file():
 
 def test_printing():
     q = quantize(jnp.ones((64, 128), "bfloat16"), "nvfp4", axis=0)
-    assert repr(q) == "Quantized(nvfp4, shape=(64, 128), axis=-2, dtype=bfloat16, 4.5 bits per value)"
+    assert (
+        repr(q) == "Quantized(nvfp4, shape=(64, 128), axis=-2, dtype=bfloat16, 4.5 bits per value)"
+    )
     assert "data=(64, 128)" in repr(jax.tree.map(jnp.shape, q))
 
 

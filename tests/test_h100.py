@@ -7,12 +7,12 @@ import pytest
 
 from jaxcast import astype
 
-pytestmark = pytest.mark.toolchain
-
 
 @pytest.fixture(scope="module")
 def h100(pytestconfig):
-    if "h100" not in pytestconfig.getoption("--require") and not importlib.util.find_spec("jax_cuda13_plugin"):
+    if "h100" not in pytestconfig.getoption("--require") and not importlib.util.find_spec(
+        "jax_cuda13_plugin"
+    ):
         pytest.skip("needs JAX's CUDA plugin")
     import h100
 

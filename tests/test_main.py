@@ -19,6 +19,8 @@ def test_reports_the_machine_and_passes():
 
 
 def test_fails_on_a_wrong_cast(monkeypatch, capsys):
-    monkeypatch.setattr(_samples, "astype", lambda x, dtype, **_: (x - x).astype("int8").astype(dtype))
+    monkeypatch.setattr(
+        _samples, "astype", lambda x, dtype, **_: (x - x).astype("int8").astype(dtype)
+    )
     assert __main__.main(["--source", "uint8"]) == 1
     assert "MISMATCH, stablehlo on cpu" in capsys.readouterr().out

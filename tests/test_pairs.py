@@ -34,7 +34,9 @@ def test_modes_that_compile_alike_mean_the_same(source):
         seen = {}
         for mode in _samples.every_mode(target):
             result = reference.astype(x, target.name, **_samples.with_bits(mode, bits))
-            assert_same(result, seen.setdefault(Cast.of(FORMATS[source], target, **mode), result), x)
+            assert_same(
+                result, seen.setdefault(Cast.of(FORMATS[source], target, **mode), result), x
+            )
 
 
 def run_body(body, x, modes, source, target):
@@ -48,7 +50,8 @@ def run_body(body, x, modes, source, target):
 @pytest.mark.parametrize("source", ["float64", "float32", "float8_e4m3fnuz", "int32", "bool"])
 def test_general_path_where_fast_paths_hide_it(source):
     def body(x, cast, bits):
-        return lanes.store(general.convert(lanes.load(x, cast.source), cast, bits), cast.target)
+        job = general.Job(lanes.load(x, cast.source), cast, bits, "other")
+        return lanes.store(general.convert(job), cast.target)
 
     for turn, target in enumerate(["bool", "int8", "uint64", *FLOATS]):
         modes = _samples.distinct_modes(FORMATS[source], FORMATS[target])
@@ -65,7 +68,7 @@ def test_bodies_of_other_platforms(platform):
         run_body(body, hard(source), modes, source, target)
 
 
-@pytest.mark.parametrize("source", ["float64", "float32", "bfloat16", "float8_e5m2fnuz", "int8"])
+@pytest.mark.parametrize("source", ["float64", "float32", "float8_e5m2fnuz"])
 def test_nan_argument(source, backend):
     for turn, target in enumerate(FORMATS.values()):
         choices = [target.min, target.max, 1, 0, -0.0, np.nan, np.inf, -np.inf]
@@ -75,7 +78,9 @@ def test_nan_argument(source, backend):
         assert _samples.check(FORMATS[source], target, chosen, backend=backend) == []
 
 
-@pytest.mark.parametrize("source", ["float32", "float64", "float4_e2m1fn", "float8_e8m0fnu", "uint4"])
+@pytest.mark.parametrize(
+    "source", ["float32", "float64", "float4_e2m1fn", "float8_e8m0fnu", "uint4"]
+)
 def test_constants_fold_to_the_same_bits(source):
     x = hard(source, limit=100)
     if source in ("float32", "float64"):

@@ -18,7 +18,8 @@ TEXT = r"Cannot cast float32 to float16: 2 values do not fit; the first is 1e\+0
 
 
 def fails(function, *args, words=TEXT):
-    with pytest.raises(jax.errors.JaxRuntimeError, match=words):
+    """JAX reports a runtime error as a ValueError once a function is on its fast path."""
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=words):
         jax.block_until_ready(function(*args))
 
 

@@ -13,14 +13,19 @@ SIGMAS = 5.5  # wide enough for the few thousand statistics below, all seeded
 
 
 def bits(key, *shape):
-    return np.asarray(jax.jit(_random.element_bits, static_argnums=1)(_random.key_words(key), shape))
+    return np.asarray(
+        jax.jit(_random.element_bits, static_argnums=1)(_random.key_words(key), shape)
+    )
 
 
 def test_golden_values():
     """These may never change."""
     assert bits(jax.random.key(0), 4).tolist() == [3901591443, 2016679157, 3087778353, 2420593483]
     assert bits(np.uint32([1, 2, 3, 4]), 2).tolist() == [2592465382, 2941383532]
-    assert documented_bits(np.uint32([0, 42]), [2**32, 2**63 + 5]).tolist() == [1273421699, 1868784294]
+    assert documented_bits(np.uint32([0, 42]), [2**32, 2**63 + 5]).tolist() == [
+        1273421699,
+        1868784294,
+    ]
     got = astype(jnp.full(16, 0.5), "int8", key=jax.random.key(42), **SR)
     assert got.tolist() == [1, 0, 1, 0, 0, 1, 1, 0, 1, 0, 0, 1, 1, 1, 1, 0]
 
@@ -38,7 +43,9 @@ def test_bits_are_the_documented_function(impl, backend, x64):
 
 def test_indices_past_32_bits():
     key, index = np.uint32([3, 4]), np.uint64([5, 2**32 - 1, 2**32, 2**40 + 9])
-    got = _random.mix(_random.scramble(key), index.astype(np.uint32), (index >> 32).astype(np.uint32))
+    got = _random.mix(
+        _random.scramble(key), index.astype(np.uint32), (index >> 32).astype(np.uint32)
+    )
     assert_same(got, documented_bits(key, index))
     with jax.enable_x64(True):
         corner = jax.jit(lambda: _random.element_bits(key, (2**20, 2**20))[-1, -2:])()

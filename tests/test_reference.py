@@ -99,7 +99,10 @@ def test_every_mode_agrees_with_fractions(target):
             x = np.random.default_rng(turn).choice(hard(source), 100)
             x = x[np.isfinite(x)]
             bits = _samples.random_bits(x.size)
-            want = [by_fractions(v, target, **mode, noise=r) for v, r in zip(x.tolist(), bits, strict=True)]
+            want = [
+                by_fractions(v, target, **mode, noise=r)
+                for v, r in zip(x.tolist(), bits, strict=True)
+            ]
             got = reference.astype(x, target, **_samples.with_bits(mode, bits))
             assert_same(got, np.array(want, target), x)
 

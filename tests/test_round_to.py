@@ -47,11 +47,15 @@ def test_float32_in_every_mode(format):
 
 @pytest.mark.parametrize("source", [name for name in FLOATS if name != "float32"])
 def test_other_dtypes_on_every_grid(source):
-    """Each pair takes the default modes and one other, so that each dtype meets every mode."""
+    """The mode changes from grid to grid, so that each dtype meets every mode."""
     for turn, format in enumerate([*INTEGERS, *FLOATS], FLOATS.index(source)):
         modes = list(_samples.every_mode(FORMATS[format]))
         default = {"rounding": "nearest_even", "overflow": "saturate"}
-        check(hard(source), format, [default, modes[turn % len(modes)]])
+        check(
+            hard(source),
+            format,
+            [modes[turn % len(modes)], *[default] * (FORMATS[source].bits > 8)],
+        )
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ def test_shard_map_uses_local_indices(x_varies, key_varies, wrap, backend):
     got = wrap(mapped)(host if x_varies else host[:1], keys if key_varies else keys[:2])
     for i in range(2):
         bits = key_bits(keys.reshape(2, 2)[i * key_varies], (9,))
-        assert_same(got[i], reference.astype(host[i * x_varies], "bfloat16", random_bits=bits, **SR))
+        assert_same(
+            got[i], reference.astype(host[i * x_varies], "bfloat16", random_bits=bits, **SR)
+        )
 
 
 def test_gradient_through_shard_map(backend):
@@ -95,7 +97,10 @@ def test_partly_manual_mesh(backend):
 def test_unreduced_input_is_refused():
     sharding = NamedSharding(cpu_mesh("Explicit"), P(None, unreduced={"a"}))
     with pytest.raises(ValueError, match="Reduce it first"):
-        jax.eval_shape(lambda x: astype(x, "bfloat16"), jax.ShapeDtypeStruct((4,), "float32", sharding=sharding))
+        jax.eval_shape(
+            lambda x: astype(x, "bfloat16"),
+            jax.ShapeDtypeStruct((4,), "float32", sharding=sharding),
+        )
 
 
 WORKER = """
@@ -120,7 +125,9 @@ def test_two_processes_give_the_bits_of_one(tmp_path):
     environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
     environment["JAX_PLATFORMS"] = "cpu"
     workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, str(rank), str(port), tmp_path], env=environment)
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, str(rank), str(port), tmp_path], env=environment
+        )
         for rank in range(2)
     ]
     try:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import NAMES, assert_same, documented_bits, hard
+from helpers import NAMES, documented_bits, hard
 
 from jaxcast import _native, _random, _samples, reference
 from jaxcast._formats import FORMATS
 from jaxcast._modes import Cast, default_overflow, nan_constant, resolve
 
-pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("simulator")]
+pytestmark = pytest.mark.xdist_group("simulator")
 
 HERE = Path(__file__).parent
 ENGINES = CUDA, CUDA_BACKWARDS, PORTABLE_CPU, THIS_CPU = range(4)
@@ -87,7 +87,9 @@ def serialize(job):
     if job.keys is not None:
         words = np.asarray(_random.stacked_seed(job.keys))
         row_size = (job.skipped + x.size) // len(job.keys)
-        bits = np.hstack([documented_bits(key, np.arange(job.skipped, row_size)) for key in job.keys])
+        bits = np.hstack(
+            [documented_bits(key, np.arange(job.skipped, row_size)) for key in job.keys]
+        )
     header = [value for struct in _native.attributes(cast).values() for value in struct.values()]
     header += [job.engine, job.skipped, x.size, *job.offsets, words.size, row_size]
     want = reference.astype(x, job.target, **_samples.with_bits(job.mode, bits))

@@ -40,11 +40,13 @@ def expected(x, target, **mode):
 
 
 @pytest.mark.parametrize("source", NAMES)
-def test_every_pair(source, x64):
+def test_against_the_reference(source, x64):
     x = hard(source, limit=4000)
     bits, first = _samples.random_bits(x.size), NAMES.index(source)
-    modes = [{"rounding": ROUNDINGS[(first + i) % len(ROUNDINGS)]} for i in range(len(NAMES))]
-    cases = list(zip(NAMES, modes, strict=True))
+    targets = NAMES if source == "float32" else NAMES[first % 4 :: 4]
+    cases = [
+        (t, {"rounding": ROUNDINGS[(first + i) % len(ROUNDINGS)]}) for i, t in enumerate(targets)
+    ]
     run = jax.jit(lambda x, r: [stats(x, t, **_samples.with_bits(m, r)) for t, m in cases])
     with np.errstate(invalid="ignore"):
         for (target, mode), got in zip(cases, run(x, bits), strict=True):

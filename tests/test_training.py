@@ -13,7 +13,9 @@ def train():
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     images, labels = jnp.asarray(digits.data / 16, "float32"), jnp.asarray(digits.target)
 
-    def final_loss(rate, steps, dtype="float32", add=lambda p, u, key: tree.add(p, u), use=lambda w: w):
+    def final_loss(
+        rate, steps, dtype="float32", add=lambda p, u, key: tree.add(p, u), use=lambda w: w
+    ):
         def loss(params, rows):
             (w1, b1), (w2, b2) = params
             logits = jax.nn.relu(images[rows] @ use(w1) + b1) @ use(w2) + b2
@@ -28,7 +30,9 @@ def train():
             return (add(params, updates, rounding_key), state), None
 
         keys = jax.random.split(jax.random.key(0), steps + 2)
-        params = [(jax.random.normal(keys[i], (64, n)) / 8, jnp.zeros(n)) for i, n in enumerate((64, 10))]
+        params = [
+            (jax.random.normal(keys[i], (64, n)) / 8, jnp.zeros(n)) for i, n in enumerate((64, 10))
+        ]
         optimizer = optax.adam(rate)
         start = tree.astype(params, dtype), optimizer.init(params)
         (params, _), _ = jax.lax.scan(step, start, keys[2:])

@@ -67,7 +67,9 @@ def test_vmap_over_random_bits(axes, backend):
     cast = lambda x, bits: astype(x, FP8, random_bits=bits, backend=backend, **SR)  # noqa: E731
     got = jax.vmap(cast, axes)(x, bits)
     for i in range(4):
-        row, noise = (a if axis is None else a.take(i, axis) for a, axis in zip((x, bits), axes, strict=True))
+        row, noise = (
+            a if axis is None else a.take(i, axis) for a, axis in zip((x, bits), axes, strict=True)
+        )
         assert_same(got[i], reference.astype(row, FP8, random_bits=noise, **SR))
 
 

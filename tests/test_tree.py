@@ -31,7 +31,16 @@ def leaf_bits(index, shape):
 
 
 def test_only_float_arrays_are_cast():
-    others = [jnp.array(3), jnp.array([True]), jax.random.key(0), KEY, jnp.array(1j), 0.5, "a", None]
+    others = [
+        jnp.array(3),
+        jnp.array([True]),
+        jax.random.key(0),
+        KEY,
+        jnp.array(1j),
+        0.5,
+        "a",
+        None,
+    ]
     others.append(quantize(normal(32), "nvfp4"))
     cast, *rest = tree.astype([normal(3), *others], "bfloat16", rounding="up")
     assert_same(cast, reference.astype(normal(3), "bfloat16", rounding="up"))
@@ -43,7 +52,10 @@ def test_masks_and_is_leaf():
     for options, want in [
         ({"mask": {"a": False, "c": True}}, ["float32", "float32", "float16"]),
         ({"mask": False}, ["float32"] * 3),
-        ({"mask": lambda p: jax.tree.map(lambda x: x.ndim > 1, p)}, ["float32", "float16", "float16"]),
+        (
+            {"mask": lambda p: jax.tree.map(lambda x: x.ndim > 1, p)},
+            ["float32", "float16", "float16"],
+        ),
         ({"is_leaf": lambda node: node is params["a"]}, ["float32", "float32", "float16"]),
     ]:
         assert dtypes(tree.astype(params, "float16", **options)) == want
@@ -110,7 +122,13 @@ def test_add_uses_float64_if_either_side_does(x64):
 
 def test_add_stands_in_for_apply_updates():
     params = {"w": normal(3), "n": jnp.array(2), "z": jnp.array(1j), "none": None, "python": 1.0}
-    updates = {"w": normal(3), "n": jnp.array(1), "z": jnp.array(2j), "none": None, "python": jnp.ones(())}
+    updates = {
+        "w": normal(3),
+        "n": jnp.array(1),
+        "z": jnp.array(2j),
+        "none": None,
+        "python": jnp.ones(()),
+    }
     jax.tree.map(assert_same, tree.add(params, updates), optax.apply_updates(params, updates))
     frozen = [jnp.array(2), jax.random.key(0), quantize(normal(4), "mxfp4"), normal(2)]
     updates = [np.zeros((), jax.dtypes.float0), None, None, None]
@@ -130,7 +148,10 @@ def test_sharded_add(axis_type):
 
 def test_add_stores_no_random_bits():
     params, updates = [normal(2**18).astype("bfloat16")] * 2, [normal(2**18)] * 2
-    assert temporary_bytes(lambda p, u, key: tree.add(p, u, key=key, **SR), params, updates, KEY) < 1024
+    assert (
+        temporary_bytes(lambda p, u, key: tree.add(p, u, key=key, **SR), params, updates, KEY)
+        < 1024
+    )
 
 
 T = {"layer": {"w": np.float32([1, 1e9])}}
@@ -139,15 +160,27 @@ T = {"layer": {"w": np.float32([1, 1e9])}}
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda: tree.astype(T, "float16", overflow="raise"), CastError, r"^At leaf \['layer'\]\['w'\]: Cannot"),
+        (
+            lambda: tree.astype(T, "float16", overflow="raise"),
+            CastError,
+            r"^At leaf \['layer'\]\['w'\]: Cannot",
+        ),
         (lambda: tree.astype(T, "int8", nan=0.5), ValueError, r"\['w'\]: int8 cannot hold"),
         (lambda: tree.astype({}, "int8", rounding="floor"), ValueError, "'down'"),
         (lambda: tree.astype({}, "int8", **SR), ValueError, "pass key="),
         (lambda: tree.astype(T, "int8", random_bits=KEY), TypeError, "Unknown option"),
         (lambda: tree.astype(T, "int8", mask={"other": True}), ValueError, "mask must be a prefix"),
         (lambda: tree.astype(T, "int8", mask={"layer": 1}), TypeError, r"\['w'\]: mask must hold"),
-        (lambda: tree.astype_like(T, {"layer": {"v": 1}}), ValueError, r"differs at \['layer'\]\['w'\]"),
-        (lambda: tree.astype_like(T, {"layer": {"w": "f2"}}), TypeError, r"\['w'\]: like holds a str"),
+        (
+            lambda: tree.astype_like(T, {"layer": {"v": 1}}),
+            ValueError,
+            r"differs at \['layer'\]\['w'\]",
+        ),
+        (
+            lambda: tree.astype_like(T, {"layer": {"w": "f2"}}),
+            TypeError,
+            r"\['w'\]: like holds a str",
+        ),
         (lambda: tree.add(T, [1]), ValueError, "updates must have the structure"),
         (lambda: tree.add(T, {"layer": {"w": normal(3, 2)}}), ValueError, r"\['w'\].*\(3, 2\)"),
         (lambda: tree.add(T, {"layer": {"w": [1]}}), TypeError, "array or None"),
@@ -159,5 +192,7 @@ def test_errors_name_the_leaf(call, error, words):
 
 
 def test_runtime_error_names_the_leaf():
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"At leaf \['layer'\]\['w'\]: Cannot cast"):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r"At leaf \['layer'\]\['w'\]: Cannot cast"
+    ):
         jax.block_until_ready(jax.jit(lambda t: tree.astype(t, "float16", overflow="raise"))(T))

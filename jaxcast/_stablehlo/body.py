@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from jax import Array
 
-from jaxcast._formats import FLOAT32, Float, holds
+from jaxcast._formats import FLOAT32, FLOAT64, Float, holds
 from jaxcast._modes import Cast
 from jaxcast._stablehlo.decode import Fields
-from jaxcast._stablehlo.fast import Job, convert, round_in_place
+from jaxcast._stablehlo.fast_floats import round_in_place
+from jaxcast._stablehlo.general import Job
 from jaxcast._stablehlo.lanes import constant, load, select, store
+from jaxcast._stablehlo.paths import convert, widened
 
 
 def cast_array(x: Array, cast: Cast, noise: Array | None, platform: str) -> Array:
@@ -21,14 +23,14 @@ def round_array(
     x: Array, there: Cast, home: Float, keep_nan: bool, noise: Array | None, platform: str
 ) -> Array:
     """Casts `there`, then toward zero to `home`. The narrow values never leave their lanes."""
-    job = Job(load(x, there.source), there, noise, platform)
-    wide = job.widened(FLOAT32) if holds(FLOAT32, there.source) else job
-    rounded, format = round_in_place(wide) if keep_nan else None, wide.cast.source
-    if rounded is None:
-        rounded, format = convert(job), there.target
-    result = convert(
-        Job(rounded, Cast.of(format, home, "toward_zero", "nonfinite"), None, platform)
-    )
+    job, grid = Job(load(x, there.source), there, noise, platform), there.target
+    carrier = FLOAT32 if holds(FLOAT32, there.source) else FLOAT64
+    rounded = None
+    if keep_nan and isinstance(grid, Float):
+        rounded = round_in_place(widened(job, carrier), carrier, grid)
+    rounded, format = (convert(job), grid) if rounded is None else (rounded, carrier)
+    back = Cast.of(format, home, "toward_zero", "nonfinite")
+    result = convert(Job(rounded, back, None, platform))
     if keep_nan and not format.has_nan:
         result = select(Fields(job.lanes, there.source).is_nan, home.nan_code, result)
     return store(result, home)

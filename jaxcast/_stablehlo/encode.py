@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jax import Array, lax
 
-from jaxcast._formats import Float, Integer, format_of
+from jaxcast._formats import Float, Integer
 from jaxcast._modes import Cast
 from jaxcast._stablehlo.decode import Fields
 from jaxcast._stablehlo.lanes import (
@@ -43,10 +43,14 @@ def finish(code: Array, x: Fields, cast: Cast) -> Array:
         code = select(x.negative | x.is_zero, below, code)
         if cast.overflow == "saturate_keep_inf":
             code = select(x.negative & x.is_inf, target.nan_code, code)
-    elif source.signed:
+    # The sign of a NaN is free, so it can go on last. LLVM vectorises that order better.
+    nan_first = cast.keeps_nan or not source.has_nan
+    if source.has_nan and nan_first:
+        code = select(x.is_nan, cast.nan_code, code)
+    if source.signed and target.signed:
         negative = x.negative if target.has_negative_zero else x.negative & (code != 0)
         code |= select(negative, target.sign_bit, 0, code.dtype)
-    return select(x.is_nan, cast.nan_code, code) if source.has_nan else code
+    return code if nan_first else select(x.is_nan, cast.nan_code, code)
 
 
 def lane_dtype(format: Integer) -> np.dtype[np.integer]:
@@ -73,16 +77,16 @@ def saturate_integer(value: Array, source: Integer, target: Integer) -> Array:
     return wrap(value, target)
 
 
-def saturate_float(value: Array, cast: Cast) -> Array:
-    """Truncates float32 or float64 values to integers: a clamp, then a convert that is safe."""
-    target, carrier = cast.target, format_of(value.dtype)
+def saturate_float(value: Array, x: Fields, cast: Cast) -> Array:
+    """Truncates by a clamp, then a convert that is safe. `value` is 0 where `x` is NaN."""
+    target, carrier = cast.target, x.format
     assert isinstance(target, Integer) and isinstance(carrier, Float)
-    is_nan = value != value
-    number = select(is_nan, 0, value) if cast.source.has_nan else value
     # The float nearest to the maximum may lie above it, so clamp to the one below.
     highest = carrier.magnitude(carrier.floor_code(target.max))
-    clamped = lax.clamp(constant(value, target.min), number, constant(value, highest))
-    result = lax.convert_element_type(clamped, lane_dtype(target))
+    clamped = lax.clamp(constant(value, target.min), value, constant(value, highest))
+    # XLA's CPU code for a convert straight to 8 bits is the slower one.
+    whole = lax.convert_element_type(clamped, np.int16 if target.bits <= 8 else lane_dtype(target))
+    result = view(resize(whole, max(target.bits, 8)), lane_dtype(target))
     if highest != target.max:
-        result = select(number > highest, target.max, result)
-    return select(is_nan, cast.nan_code, result) if cast.nan_code else result
+        result = select(value > highest, target.max, result)
+    return select(x.is_nan, cast.nan_code, result) if cast.nan_code else result

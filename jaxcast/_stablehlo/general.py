@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from jax import Array, lax
 
 from jaxcast._formats import BOOL, FLOAT32, FLOAT64, Float, Integer, holds
@@ -12,8 +14,16 @@ from jaxcast._stablehlo.lanes import as_float, resize, select, signed, width
 from jaxcast._stablehlo.round import float_code, on_integer_grid, round_off
 
 
-def convert(lanes: Array, cast: Cast, noise: Array | None) -> Array:
+class Job(NamedTuple):
+    lanes: Array
+    cast: Cast
+    noise: Array | None  # each element's random bits
+    platform: str
+
+
+def convert(job: Job) -> Array:
     """Casts the lanes of `cast.source` to lanes of `cast.target`."""
+    lanes, cast, noise, platform = job
     source, target = cast.source, cast.target
     if target == BOOL:
         x = Fields(lanes, source)
@@ -28,8 +38,8 @@ def convert(lanes: Array, cast: Cast, noise: Array | None) -> Array:
         return encode.saturate_integer(lanes, source, target)
     if source not in (FLOAT32, FLOAT64):
         carrier = FLOAT32 if holds(FLOAT32, source) else FLOAT64
-        lanes = convert(lanes, Cast.of(source, carrier, "nearest_even", "nonfinite"), None)
-        source = carrier
+        widening = Cast.of(source, carrier, "nearest_even", "nonfinite")
+        lanes, source = convert(Job(lanes, widening, None, platform)), carrier
     return float_to_integer(Fields(lanes, source), cast, noise)
 
 
@@ -46,7 +56,7 @@ def float_to_integer(x: Fields, cast: Cast, noise: Array | None) -> Array:
         result = encode.wrap(select(x.negative, -magnitude, magnitude), target)
         return select(x.is_nan, cast.nan_code, result) if cast.nan_code else result
 
-    value = as_float(x.lanes, source)
+    value = as_float(select(x.is_nan, 0, x.lanes), source)
     rounded = lax.convert_element_type(signed(steps), value.dtype)  # small enough to be exact
     whole = select(shift == 0, select(x.negative, -rounded, rounded), value)
-    return encode.saturate_float(whole, cast)
+    return encode.saturate_float(whole, x, cast)

@@ -74,24 +74,28 @@ def maximum(x: Array, y: Lane) -> Array:
     return lax.max(x, constant(x, y))
 
 
-def pinned_code(x: Array, format: Float) -> Array:
-    """The code of each float, behind an integer operation that hides where it came from.
+def pin(code: Array, format: Float) -> Array:
+    """The same values, behind an integer operation. Use it on both sides of a float convert.
 
-    Without one, XLA merges the converts on either side, hands over a bfloat16 that it never
-    rounded, or forms an FMA across the cast. A pair of bitcasts is not enough.
+    Without one, XLA merges the converts of a chain, hands over a bfloat16 that it never rounded,
+    or forms an FMA across the cast. A pair of bitcasts is not enough to stop it.
     """
-    code = view(x, integer_dtype(format.bits))
-    if format.bits < 8:
-        return lax.convert_element_type(code, np.uint8)
-    if format.has_inf:
+    code = resize(code, format.bits)
+    if format.has_inf and format.bits > 8:
         return minimum(code, (1 << format.bits) - 2)  # changes one NaN into another
     return code & (code | 1)
+
+
+def xla_convert(value: Array, target: Float) -> Array:
+    """XLA's own convert, for casts that it gets right."""
+    return pin(unsigned(lax.convert_element_type(value, np.dtype(target.name))), target)
 
 
 def load(x: Array, format: Format) -> Array:
     """The lanes of an array."""
     if isinstance(format, Float):
-        return pinned_code(x, format)
+        code = view(x, integer_dtype(format.bits))
+        return lax.convert_element_type(code, np.uint8) if format.bits < 8 else code
     if format == BOOL:
         return select(x, 1, 0, np.uint8)  # a convert has been seen to extend True to -1
     return lax.convert_element_type(x, integer_dtype(max(format.bits, 8), format.signed))

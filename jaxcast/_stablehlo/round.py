@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcast._formats import Float, Format, is_finer
@@ -30,7 +31,7 @@ class Unrounded(NamedTuple):
         steps:   k k k k k k | d d d d d d d d
                  kept          `drop` bits of fraction
 
-    The top bit of `steps` is clear unless `full`, which leaves room for a carry.
+    Unless `full`, rounding `steps` up never carries out of the lane.
     """
 
     steps: Array
@@ -46,11 +47,11 @@ class Unrounded(NamedTuple):
 def round_off(value: Unrounded, rounding: Rounding, negative: Array, noise: Array | None) -> Array:
     """Rounds to a whole number of steps, by adding an increment and dropping the fraction."""
     steps, drop, full = value
-    if rounding == "toward_zero":
+    if rounding == "toward_zero" or (isinstance(drop, int) and drop == 0):
         return steps >> drop
     if rounding == "stochastic" and not (isinstance(drop, int) and drop < RANDOM_BITS):
         assert noise is not None
-        return _round_stochastically(steps, constant(steps, drop), noise)
+        return _round_stochastically(steps, jnp.asarray(drop, steps.dtype), noise)
 
     if isinstance(drop, int):
         mask = constant(steps, (1 << drop) - 1)
@@ -63,7 +64,8 @@ def round_off(value: Unrounded, rounding: Rounding, negative: Array, noise: Arra
         case "to_odd":
             return (steps >> drop) | minimum(steps & mask, 1)
         case "nearest_even":
-            increment = (mask + ((steps >> drop) & 1)) >> 1
+            odd = (steps >> drop) & 1
+            increment = (mask >> 1) + odd if isinstance(drop, int) else (mask + odd) >> 1
         case "nearest_away":
             increment = (mask + 1) >> 1
         case "up":

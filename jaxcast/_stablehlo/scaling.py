@@ -29,6 +29,12 @@ def _to_float(integer: Array, format: Float = FLOAT32) -> Array:
     return lax.convert_element_type(signed(integer), np.dtype(format.name))
 
 
+def _nearest_integer(value: Array) -> Array:
+    """For float32 values below 2**22. Beside 1.5 * 2**23, the last mantissa bit weighs 1."""
+    offset = np.float32(1.5 * 2**FLOAT32.mantissa_bits)
+    return signed(value + offset) - offset.view(np.int32)
+
+
 def _with_sign(magnitude: Array, x: Fields) -> Array:
     return unsigned(magnitude) | (x.lanes ^ x.magnitude)
 
@@ -100,9 +106,9 @@ def divide(numerator: Array, denominator: Array) -> Array:
     # Float division gets within a few dozen of the integer quotient. The remainder is then small
     # enough to survive the products' wrapping, and a second division leaves it below one half.
     reciprocal = 1 / _to_float(bottom)
-    quotient = (_to_float(top) * reciprocal * 2.0**extra_bits).astype(np.int32)
+    quotient = _nearest_integer(_to_float(top) * reciprocal * 2.0**21) << (extra_bits - 21)
     remainder = (top << extra_bits) - quotient * bottom
-    correction = lax.round(_to_float(remainder) * reciprocal).astype(np.int32)
+    correction = _nearest_integer(_to_float(remainder) * reciprocal)
     remainder -= correction * bottom
     # One more bit, set if anything remains, keeps an inexact quotient from looking like a tie.
     significand = 2 * (quotient + correction) + lax.sign(remainder)

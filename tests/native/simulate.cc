@@ -4,6 +4,7 @@
 // A job is a Header, the input's bytes, and the noise's words. See test_simulated_kernels.py.
 #include <sys/mman.h>
 
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <vector>

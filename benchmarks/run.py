@@ -1,0 +1,114 @@
+"""Runs the benchmark, prints its tables, and can write them into docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import casts
+import features
+import jax
+
+from jaxcast import _native
+
+DOCS = Path(__file__).parent.parent / "docs"
+SIZE, LARGE, GPU_SIZE = 2**21, 2**23, 2**28
+OLDEST_JAX = "0.10.2"
+PARTS = ("peers", "defaults", "routes", "overheads", "features")
+
+
+def setup() -> str:
+    hardware = jax.devices()[0].device_kind
+    if jax.default_backend() == "cpu":
+        info = Path("/proc/cpuinfo")
+        named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        hardware = f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores"
+    found = {
+        name: module for name, module in casts.PEERS.items() if importlib.util.find_spec(module)
+    }
+    modules = ["jax", "numpy", "ml_dtypes", *found.values()]
+    versions = ", ".join(f"{module} {importlib.metadata.version(module)}" for module in modules)
+    skipped = "".join(
+        f" {name} is not installed, so it is skipped." for name in casts.PEERS if name not in found
+    )
+    return f"{hardware}; Python {platform.python_version()}, {versions}.{skipped}"
+
+
+def plot(results: dict[casts.Case, dict[str, float]]) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(8, 7), layout="constrained")
+    styles = {
+        "floor": "k|",
+        "auto": "C0o",
+        "jnp": "C1s",
+        "PyTorch": "C2^",
+        "NumPy": "C3D",
+        "gfloat": "C4v",
+    }
+    for name, style in styles.items():
+        rows = [(times[name], row) for row, times in enumerate(results.values()) if name in times]
+        if rows:
+            label = {"auto": "jaxcast"}.get(name, name)
+            axes.plot(
+                *zip(*rows, strict=True),
+                style,
+                label=label,
+                markersize=11 if name == "floor" else 6,
+            )
+    axes.set_yticks(range(len(results)), map(str, results))
+    axes.set(xscale="log", xlabel="nanoseconds per element (less is better)")
+    axes.set_title(f"2²¹ elements on CPU, jax {jax.__version__}")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=len(styles))
+    figure.savefig(DOCS / "performance.png", dpi=90)
+
+
+def sections(parts: list[str], write: bool) -> Iterator[str]:
+    yield setup()
+    if jax.default_backend() != "cpu":
+        yield casts.bandwidth_table(GPU_SIZE)
+        return
+    if "peers" in parts:
+        for size, name in ((SIZE, "2²¹"), (LARGE, "2²³")):
+            results = {case: casts.measure(case, size) for case in casts.CASES}
+            yield f"Nanoseconds per element, at {name} elements:\n\n{casts.peers_table(results)}"
+            if write and size == SIZE:
+                plot(results)
+    if "defaults" in parts:
+        yield casts.default_casts_table(SIZE)
+    if "routes" in parts and _native.library_path("cpu"):
+        yield casts.routes_table(SIZE)
+    if "overheads" in parts:
+        yield casts.overheads_table(SIZE)
+    if "features" in parts:
+        yield features.features_table(SIZE)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="CPU tables to run")
+    choice.add_argument("--write", action="store_true", help="replace the figures in the docs")
+    options = parser.parse_args()
+    texts = []
+    for text in sections(options.only, options.write):
+        print(text, end="\n\n", flush=True)
+        texts.append(text)
+    if options.write:
+        name = "oldest" if jax.__version__ == OLDEST_JAX else "newest"
+        marker = f"<!-- bench: {name if jax.default_backend() == 'cpu' else 'gpu'} -->"
+        page = DOCS / "performance.md"
+        before, _, after = page.read_text(encoding="utf-8").split(marker)
+        page.write_text("\n\n".join([before + marker, *texts, marker + after]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
