@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import settings
@@ -5,6 +7,7 @@ from hypothesis import settings
 from jaxcast import _native
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000, 50, 100)  # tracing makes many objects, and few are garbage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
