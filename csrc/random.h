@@ -7,8 +7,9 @@ namespace jaxcast {
 
 JAXCAST_INLINE uint32_t Mix(uint32_t first, uint32_t second, uint32_t low, uint32_t high) {
   constexpr uint32_t kGolden = 0x9E3779B9, kMultiplier0 = 0x7FEB352D, kMultiplier1 = 0x846CA68B;
-  uint32_t h = low * kGolden + first + high * kMultiplier0;
-  h = (h ^ (h >> 16)) * kMultiplier0;
+  uint32_t h = low + first + high * kMultiplier0;
+  h = (h ^ (h >> 16)) * kGolden;
+  h = (h ^ (h >> 15)) * kMultiplier0;
   h = (h ^ (h >> 15) ^ (second + high * kMultiplier1)) * kMultiplier1;
   return h ^ (h >> 16);
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import itertools
 import platform
@@ -19,7 +20,10 @@ from jaxcast._formats import FORMATS, Format
 
 def _first_devices() -> list[Any]:
     """One device of each platform."""
-    return list(dict.fromkeys([jax.devices()[0], jax.devices("cpu")[0]]))
+    devices = jax.devices()[:1]
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+        devices += jax.devices("cpu")[:1]
+    return list(dict.fromkeys(devices))
 
 
 def _print_setup() -> None:

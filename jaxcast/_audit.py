@@ -22,7 +22,7 @@ from jax.interpreters import mlir
 from jaxcast import _compat, _lowering, _modes, _sources, _stats
 from jaxcast._formats import FORMATS, format_of, holds, is_supported
 from jaxcast._lowering import Request
-from jaxcast._operands import Operand
+from jaxcast._operands import Operand, is_narrowed
 from jaxcast._primitive import astype_p
 from jaxcast._report import Entry, Report
 from jaxcast._stats import CastStats
@@ -84,7 +84,10 @@ def audit(fn: Callable[_Args, _Result]) -> Callable[_Args, tuple[_Result, Report
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, Array) or (isinstance(leaf, np.ndarray) and is_supported(leaf.dtype))
+    """Whether to trace a leaf. A NumPy array that tracing would narrow stays as it is."""
+    if isinstance(leaf, np.ndarray):
+        return is_supported(leaf.dtype) and not is_narrowed(leaf.dtype)
+    return isinstance(leaf, Array)
 
 
 def _split_arrays(tree: Any) -> tuple[list[Array], Callable[[Any], Any]]:

@@ -105,9 +105,8 @@ def _split_two_level(blocks: Blocks, x: Array, rounding: Rounding) -> tuple[Arra
         as_float(ideal, FLOAT32), scale_format.name, rounding=rounding, overflow="saturate"
     )
 
-    step = scaling.multiply(
-        decode(load(scale, scale_format), scale_format).exact, Fields(each, FLOAT32).exact
-    )
+    scales = decode(load(scale, scale_format), scale_format)
+    step = scaling.multiply(scales.exact, Fields(each, FLOAT32).exact)
     # Without the barrier, XLA works out each block's step again for every element.
     step, scale = lax.optimization_barrier((select(finite, step, 0), scale))
     scaled = scaling.divide(values.lanes, blocks.spread(step, x.shape))
@@ -136,10 +135,8 @@ def join(
     negative, significand, exponent = _fields(elements, FLOAT32).exact
     zeros = FLOAT32.mantissa_bits - format.element.mantissa_bits
     element = Exact(negative, significand >> zeros, exponent + zeros)
-    scales, tensor = (
-        decode(codes, format.scale),
-        _fields(per_array(tensor_scale, elements), FLOAT32),
-    )
+    scales = decode(codes, format.scale)
+    tensor = _fields(per_array(tensor_scale, elements), FLOAT32)
     product = scaling.multiply(element, scales.exact, tensor.exact, target=target)
     broken = scales.is_nan | (tensor.magnitude > FLOAT32.max_code)
     return as_float(select(broken, target.nan_code, product), target)

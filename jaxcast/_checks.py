@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from jaxcast import _random, _reductions
 from jaxcast._errors import cast_error
-from jaxcast._formats import BOOL, Float, covers, format_of
+from jaxcast._formats import BOOL, covers, format_of
 from jaxcast._modes import Cast, Overflow, keeps_specials
+from jaxcast._operands import parts
 from jaxcast._stablehlo import lanes
 
 
@@ -40,8 +41,7 @@ def summarize(x: Array, bad: Array) -> Array:
 
     Each is given as two 32-bit words, since JAX narrows wider ones on their way to Python.
     """
-    parts = [lax.real(x), lax.imag(x)] if x.dtype.kind == "c" else [x]
-    codes = [lanes.unsigned(lanes.load(part, format_of(x.dtype))) for part in parts]
+    codes = [lanes.unsigned(lanes.load(part, format_of(x.dtype))) for part in parts(x)]
     numbers = _reductions.first_of(bad, _random.row_major_index(x.shape), *codes)
     wide = jnp.stack([number.astype(np.uint64) for number in numbers])
     return jnp.stack([wide, wide >> 32]).astype(np.uint32)
@@ -54,13 +54,8 @@ def report(site: Site, summary: Any) -> None:
     count, first, *codes = (low | high << np.uint64(32)).tolist()
     if not count:
         return
-    format = format_of(source)
-    parts = np.array(codes, np.uint64).astype(f"uint{max(format.bits, 8)}")
-    if isinstance(format, Float) or format.bits >= 8 or not format.signed:
-        value = parts.view(source)[0]
-    else:
-        value = parts.view(np.int8)[0]
-    raise cast_error(source, target, count, value, np.unravel_index(first, shape), label)
+    value = np.array(codes, np.uint64).astype(f"uint{max(format_of(source).bits, 8)}").view(source)
+    raise cast_error(source, target, count, value[0], np.unravel_index(first, shape), label)
 
 
 def stage(x: Array, misfits: Callable[[], Array], site: Site) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from jax.interpreters import mlir
 from jaxcast import _checks, _compat, _native, _random, _stablehlo
 from jaxcast._formats import Float, Format, format_of
 from jaxcast._modes import Backend, Cast, Constant, Overflow, Rounding
-from jaxcast._operands import Operand
+from jaxcast._operands import Operand, parts
 from jaxcast._stablehlo import losses
 
 
@@ -64,30 +65,22 @@ def lower_function(
     return results
 
 
-def _parts(x: Array) -> list[Array]:
-    return [lax.real(x), lax.imag(x)] if x.dtype.kind == "c" else [x]
-
-
 def _random_bits(request: Request, x: Array, noise: Array | None) -> Array | None:
     if noise is not None and request.noise == "key":
         return _random.element_bits(noise, x.shape)
     return noise
 
 
-def find_losses(
-    x: Array, target: Format, rounding: Rounding, random_bits: Array | None
-) -> losses.Losses:
-    found = [losses.find(p, format_of(x.dtype), target, rounding, random_bits) for p in _parts(x)]
-    return losses.either(*found) if len(found) == 2 else found[0]
+def _losses_by_part(request: Request, x: Array, noise: Array | None) -> list[losses.Losses]:
+    source, bits = format_of(x.dtype), _random_bits(request, x, noise)
+    return [losses.find(part, source, request.target, request.rounding, bits) for part in parts(x)]
 
 
 def misfits(request: Request, x: Array, noise: Array | None) -> Array:
     """The elements on which `overflow="raise"` fires."""
-    target, bits = request.target, _random_bits(request, x, noise)
-    nan_fits = target.has_nan or request.nan is not None or request.grid is not None
+    nan_fits = request.target.has_nan or request.nan is not None or request.grid is not None
     bad = lax.full_like(x, False, np.bool_)
-    for part in _parts(x):
-        found = losses.find(part, format_of(x.dtype), target, request.rounding, bits)
+    for found in _losses_by_part(request, x, noise):
         bad |= found.overflow if nan_fits else found.overflow | found.nan
     return bad
 
@@ -128,7 +121,7 @@ def lower_astype(
         x = Operand(data, request.packed).unpack()
         if checked:
             _checks.stage(x, lambda: misfits(request, x, noise), request.site(source))
-        first, *second = (cast_real(part, noise) for part in _parts(x))
+        first, *second = (cast_real(part, noise) for part in parts(x))
         if request.dtype.kind == "c":
             return lax.complex(first, second[0] if second else lax.full_like(first, 0))
         return first | second[0] if second else first
@@ -142,7 +135,8 @@ def lower_losses(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -
 
     def body(data: Array, noise: Array | None = None) -> Array:
         x = Operand(data, request.packed).unpack()
-        found = find_losses(x, request.target, request.rounding, _random_bits(request, x, noise))
-        return sum(flag.astype(request.dtype) << bit for bit, flag in enumerate(found))  # type: ignore[return-value]
+        found = functools.reduce(losses.either, _losses_by_part(request, x, noise))
+        flags = (flag.astype(request.dtype) << bit for bit, flag in enumerate(found))
+        return functools.reduce(lax.bitwise_or, flags)
 
     return lower_function(body, ctx, *operands)

@@ -67,11 +67,16 @@ class Operand(NamedTuple):
             return self.data
         part = np.dtype(format_of(self.packed).name)
         words = [self.data[..., i].astype(np.uint64) for i in range(self.data.shape[-1])]
-        parts = [
+        values = [
             lax.bitcast_convert_type(low | high << 32, part)
             for low, high in zip(words[::2], words[1::2], strict=True)
         ]
-        return lax.complex(*parts) if len(parts) == 2 else parts[0]
+        return lax.complex(*values) if len(values) == 2 else values[0]
+
+
+def parts(x: Array) -> list[Array]:
+    """The real and imaginary parts of a complex array, or a real array alone."""
+    return [lax.real(x), lax.imag(x)] if x.dtype.kind == "c" else [x]
 
 
 def operand(x: Any) -> Operand:

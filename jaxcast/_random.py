@@ -21,7 +21,7 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_SCHEDULE = (0, 0, 0x1BD11BDA)
 _ROUNDS = 20
 
-_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 / the golden ratio: spreads consecutive indices
+_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 / the golden ratio
 _MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)  # from Wellons's lowbias32 search
 
 
@@ -75,13 +75,15 @@ def scramble(words: Array) -> Seed:
 def mix(seed: Seed, low: Array, high: Array | None = None) -> Array:
     """The bits for the index `high * 2**32 + low`.
 
-    All that follows the second seed word is a bijection, which makes the result uniform.
+    With one round fewer, the low bits correlate at some distances. All that follows
+    the second seed word is a bijection, which makes the result uniform.
     """
     first, second = seed
     if high is not None:
         first, second = first + high * _MULTIPLIERS[0], second + high * _MULTIPLIERS[1]
-    h = low * _GOLDEN + first
-    h = (h ^ (h >> 16)) * _MULTIPLIERS[0]
+    h = low + first
+    h = (h ^ (h >> 16)) * _GOLDEN
+    h = (h ^ (h >> 15)) * _MULTIPLIERS[0]
     h = (h ^ (h >> 15) ^ second) * _MULTIPLIERS[1]
     return h ^ (h >> 16)
 

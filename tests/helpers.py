@@ -45,8 +45,9 @@ def documented_bits(key, index):
     index, word = np.asarray(index, np.uint64), 2**32
     high, low = index // word, index % word
     a, b = (state[0] + high * 0x7FEB352D) % word, (state[1] + high * 0x846CA68B) % word
-    h = (low * 0x9E3779B9 + a) % word
-    h = (h ^ h >> 16) * 0x7FEB352D % word
+    h = (low + a) % word
+    h = (h ^ h >> 16) * 0x9E3779B9 % word
+    h = (h ^ h >> 15) * 0x7FEB352D % word
     h = (h ^ h >> 15 ^ b) * 0x846CA68B % word
     return (h ^ h >> 16).astype(np.uint32)
 

@@ -91,6 +91,7 @@ def awkward_blocks(dtype):
 
 @pytest.mark.parametrize("format", ELEMENTS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.sweep
 def test_zero_subnormal_huge_and_nonfinite_blocks(format, dtype):
     x = awkward_blocks(dtype)
     q, values = check(x, format)
@@ -129,6 +130,7 @@ def test_division_on_bits_is_ieee():
 @pytest.mark.parametrize(
     ("shape", "axis"), [((70, 3), 0), ((2, 33, 5), -2), ((3, 7), 1), ((1,), 0)]
 )
+@pytest.mark.sweep
 def test_any_axis_and_short_blocks(format, shape, axis):
     x = normal(*shape, scale=10)
     check(x, format, axis=axis)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import FLOATS, INTEGERS, NAMES, assert_same, from_bits, hard, normal
 
-from jaxcast import astype, reference
+from jaxcast import astype, reference, stats
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -128,6 +128,7 @@ def test_subnormals_from_a_float_operation(source, producer):
     results = jax.jit(lambda x: [astype(producer(x), t, **mode) for t, mode in modes])(x)
     for (target, mode), got in zip(modes, results, strict=True):
         assert_same(got, reference.astype(made, target, **mode), made)
+    assert jax.jit(lambda x: stats(producer(x), "float16").underflow)(x) == 48
 
 
 @pytest.mark.parametrize("narrow", ["bfloat16", "float16", "float8_e4m3fn"])

@@ -16,16 +16,18 @@ from jaxcast._stablehlo import cast_array, general, lanes
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize("source", NAMES)
-@pytest.mark.parametrize("targets", [NAMES[:13], NAMES[13:]], ids=["to_integers", "to_floats"])
-def test_every_mode(source, targets, backend):
-    for target in targets:
+@pytest.mark.sweep
+def test_every_mode(source, half, backend):
+    for target in NAMES[(NAMES.index(source) + half) % 2 :: 2]:
         pair = FORMATS[source], FORMATS[target]
         assert _samples.check(*pair, _samples.distinct_modes(*pair), backend=backend) == []
     jax.clear_caches()
 
 
 @pytest.mark.parametrize("source", NAMES)
+@pytest.mark.sweep
 def test_modes_that_compile_alike_mean_the_same(source):
     """`test_every_mode` runs one mode of each group. The reference, which has no groups, agrees."""
     x = hard(source, limit=2000)
@@ -48,6 +50,7 @@ def run_body(body, x, modes, source, target):
 
 
 @pytest.mark.parametrize("source", ["float64", "float32", "float8_e4m3fnuz", "int32", "bool"])
+@pytest.mark.sweep
 def test_general_path_where_fast_paths_hide_it(source):
     def body(x, cast, bits):
         job = general.Job(lanes.load(x, cast.source), cast, bits, "other")
@@ -59,6 +62,7 @@ def test_general_path_where_fast_paths_hide_it(source):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "other"])
+@pytest.mark.sweep
 def test_bodies_of_other_platforms(platform):
     """Their logic can be checked anywhere, though not their hardware."""
     special = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
@@ -69,6 +73,7 @@ def test_bodies_of_other_platforms(platform):
 
 
 @pytest.mark.parametrize("source", ["float64", "float32", "float8_e5m2fnuz"])
+@pytest.mark.sweep
 def test_nan_argument(source, backend):
     for turn, target in enumerate(FORMATS.values()):
         choices = [target.min, target.max, 1, 0, -0.0, np.nan, np.inf, -np.inf]
@@ -106,6 +111,17 @@ def test_defaults(source, target, rounding, overflow):
     x = hard(source)
     want = reference.astype(x, target, rounding=rounding, overflow=overflow)
     assert_same(jaxcast.astype(x, target), want, x)
+
+
+@pytest.mark.parametrize("source", ["float64", "float32", "int64", "uint32"])
+def test_defaults_are_numpy_s(source, backend):
+    x = hard(source)
+    whole = x[(x > -1) & (x < 2**31)]  # where a cast to these integers is defined
+    cases = [(x, t) for t in ("bool", "float16", "float32", "float64")]
+    cases += [(whole, t) for t in ("int32", "uint32", "int64")]
+    with np.errstate(all="ignore"):
+        for values, target in cases:
+            assert_same(jaxcast.astype(values, target, backend=backend), values.astype(target))
 
 
 def complex_inputs(dtype):

@@ -35,6 +35,7 @@ def test_eager_and_jit_say_the_same(backend):
 
 
 @pytest.mark.parametrize("source", NAMES)
+@pytest.mark.sweep
 def test_agrees_with_the_reference(source, x64):
     x = hard(source, limit=200)
     for target in NAMES[NAMES.index(source) % 9 :: 9]:

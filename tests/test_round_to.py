@@ -40,12 +40,14 @@ def check(x, format, modes):
 
 
 @pytest.mark.parametrize("format", [*INTEGERS, *FLOATS])
+@pytest.mark.sweep
 def test_float32_in_every_mode(format):
     modes = _samples.distinct_modes(FORMATS["float32"], FORMATS[format])
     check(hard("float32"), format, [*modes, {**modes[0], "nan": 1}])
 
 
 @pytest.mark.parametrize("source", [name for name in FLOATS if name != "float32"])
+@pytest.mark.sweep
 def test_other_dtypes_on_every_grid(source):
     """The mode changes from grid to grid, so that each dtype meets every mode."""
     for turn, format in enumerate([*INTEGERS, *FLOATS], FLOATS.index(source)):
@@ -71,6 +73,7 @@ def test_other_dtypes_on_every_grid(source):
     ids=str,
 )
 @pytest.mark.parametrize("source", ["float32", "float64"])
+@pytest.mark.sweep
 def test_custom_formats_against_fractions(format, exponent_bits, mantissa_bits, largest, source):
     x = np.append(hard(source, limit=500), np.arange(-32, 32, 0.0625).astype(source)[::3])
     x = x[np.isfinite(x)]

@@ -40,6 +40,7 @@ def expected(x, target, **mode):
 
 
 @pytest.mark.parametrize("source", NAMES)
+@pytest.mark.sweep
 def test_against_the_reference(source, x64):
     x = hard(source, limit=4000)
     bits, first = _samples.random_bits(x.size), NAMES.index(source)
