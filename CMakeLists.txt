@@ -28,6 +28,8 @@ function(add_kernels platform source)
 endfunction()
 
 add_kernels(cpu csrc/cpu.cc)
+# Nothing reads the exception flags. Without this, GCC will not vectorise a `?:` over float results.
+target_compile_options(jaxcast_cpu PRIVATE -fno-trapping-math)
 
 if(JAXCAST_CUDA)
   check_language(CUDA)

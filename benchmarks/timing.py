@@ -62,8 +62,10 @@ def floor(source: str, target: str, size: int) -> Call:
     bits = FORMATS[source].bits, FORMATS[target].bits
     together = 8 // min(bits) if 1 < min(bits) < 8 else 1  # packed elements move as one byte
     wide, narrow = (f"uint{max(together * width, 8)}" for width in bits)
-    words = jax.device_put(np.arange(size // together, dtype=np.uint32).astype(wide))
-    return jitted(lambda words: lax.convert_element_type(words >> 1, narrow), words)
+    with jax.enable_x64(True):
+        words = jax.device_put(np.arange(size // together, dtype=np.uint32).astype(wide))
+    call = jitted(lambda words: lax.convert_element_type(words >> 1, narrow), words)
+    return jax.enable_x64(True)(call) if wide == "uint64" else call
 
 
 def check(x: np.ndarray, got: Any, target: str, **options: Any) -> None:

@@ -8,15 +8,13 @@ XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxcast::Kind);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxcast::Rounding);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxcast::Overflow);
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxcast::Format,
-                                      StructMember<jaxcast::Kind>("kind"),
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxcast::Format, StructMember<jaxcast::Kind>("kind"),
                                       StructMember<uint64_t>("bits"),
                                       StructMember<uint64_t>("mantissa_bits"),
                                       StructMember<uint64_t>("bias"),
                                       StructMember<uint64_t>("max_code"));
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxcast::Modes,
-                                      StructMember<jaxcast::Rounding>("rounding"),
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxcast::Modes, StructMember<jaxcast::Rounding>("rounding"),
                                       StructMember<jaxcast::Overflow>("overflow"),
                                       StructMember<uint64_t>("nan_code"),
                                       StructMember<uint64_t>("positive_limit"),
@@ -47,14 +45,19 @@ inline ffi::ErrorOr<Job> MakeJob(ffi::AnyBuffer in, ffi::RemainingArgs rest, ffi
   const auto invalid = [](const char* why) {
     return ffi::Unexpected(ffi::Error::InvalidArgument(why));
   };
-  Job job{cast, static_cast<const uint8_t*>(in.untyped_data()),
-          static_cast<uint8_t*>(out.untyped_data()), in.element_count(), {}};
-  if (out.element_count() != job.count) return invalid("jaxcast: operand and result differ in size");
+  Job job{cast,
+          static_cast<const uint8_t*>(in.untyped_data()),
+          static_cast<uint8_t*>(out.untyped_data()),
+          in.element_count(),
+          {}};
+  if (out.element_count() != job.count)
+    return invalid("jaxcast: operand and result differ in size");
   if (cast.modes.rounding != Rounding::kStochastic || job.count == 0) return job;
 
   auto noise = rest.get<ffi::Buffer<ffi::U32>>(0);
   if (noise.has_error()) return ffi::Unexpected(noise.error());
-  const uint64_t covered = row_size ? noise->element_count() / 2 * row_size : noise->element_count();
+  const uint64_t covered =
+      row_size ? noise->element_count() / 2 * row_size : noise->element_count();
   if (covered != job.count) return invalid("jaxcast: the random bits do not match the operand");
   job.noise = {noise->typed_data(), row_size};
   return job;

@@ -68,7 +68,8 @@ class FloatSource {
     const Word field = Max<Word>(magnitude >> mantissa_bits_, first_field_);
     // Taking all but 1 out of the exponent field leaves the implicit bit in its place.
     return {magnitude - ((field - 1) << mantissa_bits_), static_cast<Signed<Word>>(field - offset_),
-            code != magnitude, static_cast<bool>((magnitude > last_number_) | (code == lone_nan_code_)),
+            code != magnitude,
+            static_cast<bool>((magnitude > last_number_) | (code == lone_nan_code_)),
             magnitude == inf_code_};
   }
 
@@ -106,7 +107,8 @@ class IntegerTarget {
     const Word outside = -Word{static_cast<bool>((steps > ShiftRight(limit, shift)) | x.is_inf)};
     const Word wrapped = Select<Word>(x.is_inf, 0, ShiftLeft(steps, shift));
     const Word magnitude = wrapped ^ ((wrapped ^ limit) & outside & saturates_);
-    return Select(x.is_nan, nan_code_, Select<Word>(x.negative, -magnitude, magnitude)) & code_mask_;
+    return Select(x.is_nan, nan_code_, Select<Word>(x.negative, -magnitude, magnitude)) &
+           code_mask_;
   }
 
  private:

@@ -1,4 +1,7 @@
 // The CPU handler: splits a cast among XLA's own threads.
+#include <atomic>
+#include <memory>
+
 #include "binding.h"
 #include "cpu_loops.h"
 
@@ -6,14 +9,14 @@ namespace jaxcast {
 namespace {
 
 // Fewer elements than this take less time than waking a thread.
-constexpr uint64_t kMinPerThread = 1 << 16;
+constexpr uint64_t kChunk = 128 * cpu::kTile;
 
 ffi::Future CastOnCpu(ffi::AnyBuffer in, ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out,
                       Format source, Format target, Modes modes, uint64_t row_size,
                       ffi::ThreadPool pool) {
   const auto made = MakeJob(in, rest, *out, {source, target, modes}, row_size);
   const uint64_t count = made.has_value() ? made->count : 0;
-  const uint64_t tasks = Max<int64_t>(Min<int64_t>(count / kMinPerThread, pool.num_threads()), 1);
+  const uint64_t tasks = Max<int64_t>(Min<int64_t>(count / kChunk, pool.num_threads()), 1);
   ffi::CountDownPromise done(tasks);
   ffi::Future future(done);
   if (made.has_error()) {
@@ -21,10 +24,13 @@ ffi::Future CastOnCpu(ffi::AnyBuffer in, ffi::RemainingArgs rest, ffi::Result<ff
     return future;
   }
 
-  const uint64_t share = (count / tasks / cpu::kTile + 1) * cpu::kTile;
+  // Threads take chunks as they come free, so one that wakes late holds nobody up.
+  const auto next = std::make_shared<std::atomic<uint64_t>>(0);
   for (uint64_t task = tasks; task-- > 0;) {
-    auto run = [job = *made, task, share, done]() mutable {
-      cpu::CastRangeOnThisCpu(job, task * share, Min(job.count, (task + 1) * share));
+    auto run = [job = *made, next, done]() mutable {
+      for (uint64_t begin; (begin = next->fetch_add(kChunk)) < job.count;) {
+        cpu::CastRangeOnThisCpu(job, begin, Min(job.count, begin + kChunk));
+      }
       done.CountDown();
     };
     task == 0 ? run() : pool.Schedule(std::move(run));

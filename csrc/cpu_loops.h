@@ -140,7 +140,8 @@ void CastInMode(const Job& job, uint64_t begin, uint64_t end) {
 template <class Isa, class Source>
 void CastFrom(const Job& job, uint64_t begin, uint64_t end) {
   using Word = typename Source::Word;
-  if (job.cast.target.is_float()) return CastInMode<Isa, Source, FloatTarget<Word>>(job, begin, end);
+  if (job.cast.target.is_float())
+    return CastInMode<Isa, Source, FloatTarget<Word>>(job, begin, end);
   if (job.cast.target.kind == Kind::kBool) {
     return CastInMode<Isa, Source, BoolTarget<Word>>(job, begin, end);
   }

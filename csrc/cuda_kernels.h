@@ -22,7 +22,9 @@ struct alignas(kBits < 16 ? kBits : 16) Group {
   JAXCAST_INLINE Storage<kBits> Get(int i) const {
     return (units[i / kPerUnit] >> (i % kPerUnit * kBits)) & (~uint64_t{0} >> (64 - kBits));
   }
-  JAXCAST_INLINE void Add(int i, Unit code) { units[i / kPerUnit] |= code << (i % kPerUnit * kBits); }
+  JAXCAST_INLINE void Add(int i, Unit code) {
+    units[i / kPerUnit] |= code << (i % kPerUnit * kBits);
+  }
 };
 
 __device__ inline uint64_t ThreadIndex() { return uint64_t{blockIdx.x} * kThreads + threadIdx.x; }
@@ -47,7 +49,7 @@ __global__ void CastGroups(const Group<kIn>* __restrict__ in, Group<kOut>* __res
       if constexpr (std::is_invocable_v<Op, float, float>) {
         result.Add(i, op(BitCast<float>(widen(i)), BitCast<float>(widen(i + 1))));
       } else {
-        result.Add(i, op(widen(i)) | op(widen(i + 1)) << kOut);
+        result.Add(i, uint8_t(op(widen(i))) | uint8_t(op(widen(i + 1))) << kOut);
       }
     }
   }

@@ -1,6 +1,6 @@
-// Fast paths from float32 and bfloat16, for host and device. Each gives the general cast's bits
-// where `Applies` says so. They take the bits of a float32, and use float arithmetic only where
-// a flushed subnormal is harmless.
+// Fast paths from float32 and bfloat16, for host and device. Where `Applies` says so, each takes
+// the bits of a float32, and returns a word whose low byte is the general cast's result. They use
+// float arithmetic only where a flushed subnormal is harmless.
 #pragma once
 
 #include "format.h"
@@ -13,7 +13,8 @@ constexpr uint32_t kMagnitudeMask = 0x7FFFFFFF, kInfinity = 0x7F800000;
 
 // The float32 bits of a normal code of `format`, as if every code were a number.
 inline uint32_t FromCode(uint64_t code, const Format& format) {
-  return (code << (kMantissaBits - format.mantissa_bits)) + ((kBias - format.bias) << kMantissaBits);
+  return (code << (kMantissaBits - format.mantissa_bits)) +
+         ((kBias - format.bias) << kMantissaBits);
 }
 }  // namespace float32
 
@@ -43,10 +44,11 @@ class RoundByAdding {
   JAXCAST_INLINE uint32_t operator()(int32_t bits) const {
     const int32_t magnitude = bits & float32::kMagnitudeMask;
     const int32_t limited = Min(magnitude, limit_);
-    const uint32_t addend = Max(limited >> float32::kMantissaBits, first_field_) * per_field_ + offset_;
+    const uint32_t addend =
+        Max(limited >> float32::kMantissaBits, first_field_) * per_field_ + offset_;
     const uint32_t sum = BitCast<uint32_t>(BitCast<float>(limited) + BitCast<float>(addend));
-    const uint32_t result = (sum & 0xFF) | ((bits >> 31) & sign_bit_);
-    return Select(magnitude > int32_t{float32::kInfinity}, nan_code_, result);
+    const uint32_t result = sum | ((bits >> 31) & sign_bit_);
+    return magnitude > int32_t{float32::kInfinity} ? nan_code_ : result;
   }
 
  private:
@@ -68,16 +70,17 @@ class ClampAndConvert {
       : highest_(BitCast<int32_t>(static_cast<float>(cast.target.max_code))),
         lowest_(BitCast<uint32_t>(-static_cast<float>(cast.target.sign_bit()))),
         code_mask_(cast.target.code_mask()),
-        nan_code_(cast.modes.nan_code) {}
+        nan_code_(cast.modes.nan_code & code_mask_) {}
 
   JAXCAST_INLINE uint32_t operator()(int32_t bits) const {
     // A signed minimum limits only positive floats, and an unsigned one only negative floats.
     const float value = BitCast<float>(Min<uint32_t>(Min<int32_t>(bits, highest_), lowest_));
     // Beside 1.5 * 2^23 the last mantissa bit weighs 1, so the sum ends in the nearest integer.
-    const uint32_t result = kRounding == Rounding::kNearestEven ? BitCast<uint32_t>(value + 0x1.8p23f)
-                                                            : uint32_t(static_cast<int32_t>(value));
+    const uint32_t result = kRounding == Rounding::kNearestEven
+                                ? BitCast<uint32_t>(value + 0x1.8p23f)
+                                : uint32_t(static_cast<int32_t>(value));
     const int32_t magnitude = bits & float32::kMagnitudeMask;
-    return Select(magnitude > int32_t{float32::kInfinity}, nan_code_, result) & code_mask_;
+    return magnitude > int32_t{float32::kInfinity} ? nan_code_ : result & code_mask_;
   }
 
  private:

@@ -11,7 +11,9 @@
 
 // As much of CUDA as the kernels use. The headers define __global__ and __device__ as nothing.
 #include <cuda_runtime.h>
-static struct { uint32_t x; } blockIdx, threadIdx;
+static struct {
+  uint32_t x;
+} blockIdx, threadIdx;
 
 #include "cpu_loops.h"
 #include "cuda_kernels.h"
