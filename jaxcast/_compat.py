@@ -40,6 +40,11 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return getattr(context, "num_devices", 1) > 1
 
 
+def can_partition(shape: tuple[int, ...]) -> bool:
+    """Whether a sharding rule can state this shape: its parser reads 32-bit sizes."""
+    return all(size < 2**31 for size in shape)
+
+
 def batch_partitioning(shape: tuple[int, ...], operands: int) -> dict[str, Any]:
     """The attributes that let the partitioner split a custom call along all but its last axis."""
     factors = ["ijklmnopqrstuvwxyz"[i] if i < 18 else f"z_{i - 17}" for i in range(len(shape))]

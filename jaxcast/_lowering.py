@@ -100,8 +100,10 @@ def lower_astype(
         raise ValueError(f"A cast with {mode} cannot be exported. {cure}")
     # A kernel knows its elements' indices only if it has the whole array. Otherwise it must be
     # handed their bits, which `auto` will not store.
-    needs_bits = request.noise == "key" and _compat.is_partitioned(ctx)
-    portable = exporting or (needs_bits and request.backend == "auto")
+    partitioned = not exporting and _compat.is_partitioned(ctx)
+    needs_bits = partitioned and request.noise == "key"
+    awkward = needs_bits or (partitioned and not _compat.can_partition(source.shape))
+    portable = exporting or (awkward and request.backend == "auto")
     size = math.prod(source.shape)
     native = not portable and _native.is_chosen(request.backend, cast, platform, size)
 

@@ -150,7 +150,14 @@ def _lower_call(ctx: mlir.LoweringRuleContext, *operands: Any, cast: Cast, row_s
         for name, struct in attributes(cast).items()
     }
     x: Any = ctx.avals_in[0]
-    extra = {} if row_size else _compat.batch_partitioning(x.shape, len(operands))
+    extra = {}
+    if _compat.is_partitioned(ctx):
+        if not _compat.can_partition(x.shape):
+            raise ValueError(
+                "backend='custom_call' cannot be sharded when an axis has 2**31 elements or more. "
+                "Reshape x, or use backend='stablehlo'."
+            )
+        extra = _compat.batch_partitioning(x.shape, len(operands))
     rule = jax.ffi.ffi_lowering(TARGET, extra_attributes=extra)
     return rule(ctx, *operands, row_size=_uint64(row_size), **structs)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same, hard, key_bits, normal
+from helpers import assert_same, cpu_mesh, hard, key_bits, normal
 
 from jaxcast import _native, astype, reference
 
@@ -72,6 +72,16 @@ def test_cuda_call_is_what_the_handler_declares(noise, operands):
 )
 def test_auto(platform, size, target, custom):
     assert ("stablehlo.custom_call" in lowered(platform, size, target)) == custom
+
+
+@pytest.mark.skipif(not _native.library_path("cpu"), reason="the CPU library is not built")
+def test_axis_too_long_for_a_sharding_rule():
+    assert "stablehlo.custom_call" in lowered("cpu", 2**31 + 8, "int4")
+    sharding = jax.NamedSharding(cpu_mesh(), jax.P("a"))
+    x = jax.ShapeDtypeStruct((2**31 + 8,), "float32", sharding=sharding)
+    assert "stablehlo.custom_call" not in jax.jit(lambda x: astype(x, "int4")).lower(x).as_text()
+    with pytest.raises(ValueError, match="Reshape x"):
+        jax.jit(lambda x: astype(x, "int4", backend="custom_call")).lower(x)
 
 
 def test_without_the_library(monkeypatch):
