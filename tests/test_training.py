@@ -53,7 +53,6 @@ def test_bfloat16_weights_learn_only_with_stochastic_rounding(train):
 
 
 @pytest.mark.parametrize("format", ["float8_e4m3fn", "mxfp8_e4m3", "mxfp4", "nvfp4"])
-@pytest.mark.sweep
 def test_training_through_quantized_weights(train, format):
     def use(w):
         return round_to(w, format) if "float" in format else fake_quantize(w, format, axis=0)
