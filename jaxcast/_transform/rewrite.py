@@ -16,7 +16,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jaxcast import _compat
+from jaxcast._compat import jaxprs
 from jaxcast._transform.sites import Site
 
 
@@ -174,7 +174,7 @@ def _call(rewriter: Rewriter, site: Site, inputs: list[Value], state: Any) -> _S
     def constrained(values: list[Value], name: str) -> list[Value]:
         shardings = site.eqn.params.get(name) or [None] * len(values)
         return [
-            value._replace(array=_compat.sharded_as(value.array, sharding))
+            value._replace(array=jaxprs.sharded_as(value.array, sharding))
             for value, sharding in zip(values, shardings, strict=True)
         ]
 
@@ -194,7 +194,7 @@ def _remat(rewriter: Rewriter, site: Site, inputs: list[Value], state: Any) -> _
 
 def _scan(rewriter: Rewriter, site: Site, inputs: list[Value], state: Any) -> _Step:
     params = site.eqn.params
-    fixed, carried = _compat.scan_counts(params)
+    fixed, carried = jaxprs.scan_counts(params)
     end, jaxpr = fixed + carried, params["jaxpr"]
     consts, start, xs = inputs[:fixed], _untagged(_arrays(inputs[fixed:end])), inputs[end:]
     body = rewriter.function(jaxpr, site, [*consts, *start, *xs])

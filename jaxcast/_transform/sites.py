@@ -15,7 +15,8 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxcast import _compat
+from jaxcast._cast.scope import OWN_SCOPE
+from jaxcast._compat import jaxprs
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _JAXCAST = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -55,7 +56,7 @@ class Site:
 
     @functools.cached_property
     def _own_frames(self) -> list[Frame]:
-        return [Frame(*frame) for frame in _compat.stack_within_jaxpr(self.eqn)]
+        return [Frame(*frame) for frame in jaxprs.stack_within_jaxpr(self.eqn)]
 
     @functools.cached_property
     def _frames(self) -> list[Frame]:
@@ -64,7 +65,7 @@ class Site:
 
     @functools.cached_property
     def _names(self) -> list[tuple[bool, str]]:
-        return (self._outer._names if self._outer else []) + _compat.names_around(self.eqn)
+        return (self._outer._names if self._outer else []) + jaxprs.names_around(self.eqn)
 
     @property
     def source(self) -> str:
@@ -76,7 +77,7 @@ class Site:
     @property
     def scope(self) -> str:
         """The path of `jax.named_scope`s."""
-        return "/".join(name for is_scope, name in self._names if is_scope)
+        return "/".join(name for is_scope, name in self._names if is_scope and name != OWN_SCOPE)
 
     @property
     def backward(self) -> bool:

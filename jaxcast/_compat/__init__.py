@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 Context = mlir.LoweringRuleContext
@@ -148,33 +148,6 @@ def unfolded(x: Array, platform: str, is_constant: bool) -> Array:
     is_free = platform == "cpu" and _CPU_FUSES_ACROSS_BARRIERS
     is_large = isinstance(x.size, int) and x.size > 1024
     return lax.optimization_barrier(x) if is_large and (is_constant or is_free) else x
-
-
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constant, and how many are carried."""
-    if "ft_in" not in params:
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
-def sharded_as(x: Any, sharding: Any) -> Any:
-    """Applies one of a `jit`'s shardings, if it has one."""
-    if not isinstance(sharding, jax.NamedSharding):
-        return x
-    is_explicit = sharding.mesh.abstract_mesh.explicit_axes
-    return (jax.sharding.reshard if is_explicit else lax.with_sharding_constraint)(x, sharding)
-
-
-def names_around(eqn: JaxprEqn) -> list[tuple[bool, str]]:
-    """Outermost first, each with whether it is a scope rather than a transformation."""
-    return [(type(it).__name__ == "Scope", it.name) for it in eqn.source_info.name_stack.stack]
-
-
-def stack_within_jaxpr(eqn: JaxprEqn) -> list[tuple[str, int]]:
-    """The files and lines that made an equation, innermost first, up to its jaxpr's function."""
-    stack = eqn.source_info.traceback
-    return [(frame.file_name, frame.line_num) for frame in stack.frames] if stack else []
 
 
 def primitive(
