@@ -13,8 +13,8 @@ from timing import jitted, race, table, values
 from whole import compile_seconds
 
 import jaxcast
-from jaxcast._training.products import MIXER
-from jaxcast._training.recipes import NAMED
+from jaxcast._products.layer import MIXER
+from jaxcast._products.recipes import NAMED
 
 MATRIX = ((1,), (0,)), ((), ())
 

@@ -8,12 +8,12 @@ from jaxcast._diagnostics.explain import explain
 from jaxcast._diagnostics.stats import CastStats, stats
 from jaxcast._formats.errors import CastError
 from jaxcast._formats.formats import FloatFormat
+from jaxcast._products.dot import dot_general
+from jaxcast._products.gradients import round_gradient
+from jaxcast._products.recipes import Recipe
 from jaxcast._scaled.formats import ScaledFormat
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
-from jaxcast._training.dot import dot_general
-from jaxcast._training.gradients import round_gradient
-from jaxcast._training.recipes import Recipe
 from jaxcast._transform.audit import audit
 from jaxcast._transform.harden import harden
 from jaxcast._transform.report import Entry, Report

@@ -16,8 +16,8 @@ from jax.typing import ArrayLike
 from jaxcast import _compat
 from jaxcast._bits import randomness
 from jaxcast._cast.operands import is_real_float
-from jaxcast._training.dot import dot_general
-from jaxcast._training.recipes import Recipe, needs_key, recipe_of
+from jaxcast._products.dot import dot_general
+from jaxcast._products.recipes import Recipe, needs_key, recipe_of
 from jaxcast._transform.rewrite import Pass, Rewriter, Value, bind, operand_types
 from jaxcast._transform.sites import Site, warn_unreachable
 from jaxcast._transform.staging import Static, check_function, traced, unwrapped, wrapped

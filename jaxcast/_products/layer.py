@@ -13,10 +13,11 @@ from jax import Array, lax
 
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
+from jaxcast._cast.scope import own_code
 from jaxcast._formats.formats import FORMATS, format_of, holds
+from jaxcast._products.recipes import Recipe, rounded
 from jaxcast._scaled.formats import ScaledFormat, element_of
 from jaxcast._scaled.quantize import quantize
-from jaxcast._training.recipes import Recipe, rounded
 
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 _SIGNS = np.array([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])
@@ -116,6 +117,7 @@ def _forward(layer: Layer, lhs: Array, rhs: Array | Factor, key: Any) -> tuple[A
     return result, (kept_lhs, kept_rhs, key)
 
 
+@own_code
 def _backward(layer: Layer, is_frozen: bool, kept: Any, cotangent: Array) -> tuple[Any, ...]:
     (lhs, rhs, key), recipe = kept, layer.recipe
     keys = [None, None] if key is None else randomness.leaf_seeds(key, 2)

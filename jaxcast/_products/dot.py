@@ -16,14 +16,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import float_operand, varying_alike
+from jaxcast._cast.scope import own_code
+from jaxcast._products.gradients import reverse_only
+from jaxcast._products.layer import Factor, Layer, product
+from jaxcast._products.recipes import Recipe, needs_key, recipe_of
 from jaxcast._scaled.blocks import at_rank
 from jaxcast._scaled.quantize import dequantize
 from jaxcast._scaled.quantized import Quantized
-from jaxcast._training.gradients import reverse_only
-from jaxcast._training.products import Factor, Layer, product
-from jaxcast._training.recipes import Recipe, needs_key, recipe_of
 
 
+@own_code
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike | Quantized,

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jaxcast import _compat
 from jaxcast._bits import randomness
 from jaxcast._cast.operands import float_operand, varying_alike
-from jaxcast._training.recipes import any_format, rounded
+from jaxcast._cast.scope import own_code
+from jaxcast._products.recipes import any_format, rounded
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -41,6 +42,7 @@ def reverse_only(x: Array) -> Array:
 reverse_only.defjvp(lambda primals, tangents: (primals[0], _transposable_p.bind(*tangents)))
 
 
+@own_code
 def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
     """Returns `x`, and rounds its cotangent.
 
@@ -60,6 +62,7 @@ def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
     names = [name for name, value in options.items() if _compat.is_traced(value)]
     array, *traced = varying_alike(array, *map(options.pop, names))
 
+    @own_code
     def backward(traced: list[Array], cotangent: Array) -> tuple[Array, None]:
         return rounded(cotangent, format, **options, **dict(zip(names, traced, strict=True))), None
 

@@ -1,0 +1,1 @@
+"""Products under a recipe, and the rounding of gradients."""
