@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxcast._formats.formats import is_supported
 from jaxcast._formats.modes import check_name
-from jaxcast._scaled.layouts import compressed, files, models, own
+from jaxcast._layouts import compressed, files, models, own
 from jaxcast._scaled.quantized import Quantized
 
 __all__ = ["load", "quantization_config", "save"]

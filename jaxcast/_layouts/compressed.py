@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcast._formats.formats import FORMATS
+from jaxcast._layouts.files import DTYPES, Arrays
+from jaxcast._layouts.foreign import E4M3, E8M0, FP4, Layout, Parts
+from jaxcast._layouts.packing import pack, unpack
 from jaxcast._scaled.formats import NAMED, ScaledFormat, name_of, scaled_format
-from jaxcast._scaled.layouts.files import DTYPES, Arrays
-from jaxcast._scaled.layouts.foreign import E4M3, E8M0, FP4, Layout, Parts
-from jaxcast._scaled.layouts.packing import pack, unpack
 from jaxcast._scaled.quantized import Quantized
 
 METHOD = "compressed-tensors"

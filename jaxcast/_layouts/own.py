@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcast._formats.formats import format_of
+from jaxcast._layouts.files import DTYPES, Arrays, parse_json
+from jaxcast._layouts.packing import pack, unpack
 from jaxcast._scaled.formats import ScaledFormat, scaled_format
-from jaxcast._scaled.layouts.files import DTYPES, Arrays, parse_json
-from jaxcast._scaled.layouts.packing import pack, unpack
 from jaxcast._scaled.quantized import Quantized
 
 #: The key of the file's metadata that describes it.

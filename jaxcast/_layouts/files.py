@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from jaxcast._scaled.layouts.packing import unpack
+from jaxcast._layouts.packing import unpack
 
 Arrays = dict[str, NDArray[Any]]
 _Item = TypeVar("_Item")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxcast._layouts.files import Arrays
+from jaxcast._layouts.packing import unpack
 from jaxcast._scaled.formats import ScaledFormat
-from jaxcast._scaled.layouts.files import Arrays
-from jaxcast._scaled.layouts.packing import unpack
 from jaxcast._scaled.quantized import Quantized
 
 FP4, E4M3, E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu"

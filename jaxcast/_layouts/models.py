@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxcast._cast.operands import parse_dtype
-from jaxcast._scaled.layouts import compressed, foreign
-from jaxcast._scaled.layouts.files import progress, read_json
-from jaxcast._scaled.layouts.foreign import Layout, Parts
+from jaxcast._layouts import compressed, foreign
+from jaxcast._layouts.files import progress, read_json
+from jaxcast._layouts.foreign import Layout, Parts
 
 #: By `quant_method`.
 LAYOUTS: dict[str, Callable[[dict[str, Any]], Layout]] = {

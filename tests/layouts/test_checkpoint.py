@@ -11,7 +11,7 @@ import pytest
 from helpers import NAMES, assert_same, hard, normal
 
 from jaxcast import Quantized, ScaledFormat, dequantize, quantize
-from jaxcast._scaled.layouts import files
+from jaxcast._layouts import files
 from jaxcast.checkpoint import load, quantization_config, save
 
 safetensors = pytest.importorskip("safetensors")
