@@ -21,8 +21,8 @@ from jaxcast._formats.formats import format_of
 from jaxcast._scaled.formats import is_scaled, scaled_format
 from jaxcast._scaled.quantize import dequantize
 from jaxcast._scaled.quantized import Quantized, value_dtype
-from jaxcast._training.leaves import Site, flags_of, is_true, walk
 from jaxcast._training.state import mirrors, narrowed
+from jaxcast._trees.leaves import LeafContext, flags_of, is_true, walk
 
 if TYPE_CHECKING:
     import optax
@@ -130,7 +130,7 @@ def _wide(x: Any) -> Any:
 
 
 def _checked(params: Any) -> Any:
-    def widen(_: Site, x: Any, __: Any) -> Any:
+    def widen(_: LeafContext, x: Any, __: Any) -> Any:
         if isinstance(x, Quantized) or (_bits(x) or 16) < 16:
             found = x.format if isinstance(x, Quantized) else x.dtype
             raise TypeError(
@@ -142,7 +142,7 @@ def _checked(params: Any) -> Any:
     return walk(widen, params, params, "params", None)
 
 
-def _landing(site: Site, update: Any, param: Any) -> Any:
+def _landing(site: LeafContext, update: Any, param: Any) -> Any:
     """The update that takes a 16-bit parameter to the stochastically rounded sum."""
     if _bits(param) != 16 or _bits(update) is None:
         return update

@@ -26,9 +26,9 @@ from jaxcast._scaled import quantize as scaled
 from jaxcast._scaled.formats import ScaledFormat, scaled_format
 from jaxcast._scaled.quantized import Quantized
 from jaxcast._scaled.scales import Scales
-from jaxcast._training import updating
-from jaxcast._training.leaves import Site, flags_of, is_castable, is_true, walk
-from jaxcast._training.updating import Caster
+from jaxcast._trees import updating
+from jaxcast._trees.leaves import LeafContext, flags_of, is_castable, is_true, walk
+from jaxcast._trees.updating import Caster
 
 __all__ = ["add", "astype", "astype_like", "dequantize", "quantize"]
 
@@ -129,7 +129,7 @@ def quantize(
     resolve(FLOAT32, options.get("rounding"), None)
     check_randomness(options.get("rounding"), key=key)
 
-    def quantize_leaf(site: Site, leaf: Any, flag: Any) -> Any:
+    def quantize_leaf(site: LeafContext, leaf: Any, flag: Any) -> Any:
         if flag is False or not is_castable(leaf) or not is_true(flag):
             return leaf
         if mask is None and leaf.ndim < 2:
@@ -147,7 +147,7 @@ def dequantize(tree: _Tree, dtype: DTypeLike | None = None, /) -> _Tree:
     {'w': Array([[1, 1]], dtype=bfloat16)}
     """
 
-    def dequantize_leaf(_site: Site, leaf: Any, _: Any) -> Any:
+    def dequantize_leaf(_site: LeafContext, leaf: Any, _: Any) -> Any:
         return scaled.dequantize(leaf, dtype) if isinstance(leaf, Quantized) else leaf
 
     return walk(dequantize_leaf, tree, tree, "tree", None)
@@ -173,14 +173,14 @@ def _map(
     resolve(FLOAT32 if dtype is None else format_of(dtype), options.get("rounding"), overflow)
     check_randomness(options.get("rounding"), key=key)
 
-    def cast(site: Site, x: Any, dtype: Any, **modes: Any) -> Array:
+    def cast(site: LeafContext, x: Any, dtype: Any, **modes: Any) -> Array:
         source = operand(x)
         request = make_request(source, result_dtype(dtype), **modes or options)
         if request.overflow == "raise":  # under jit, this error comes after we have returned
             request = dataclasses.replace(request, label=site.label)
         return run(request, source, None if modes else site.key, None)
 
-    def visit(site: Site, *leaves: Any) -> Any:
+    def visit(site: LeafContext, *leaves: Any) -> Any:
         return function(functools.partial(cast, site), *leaves)
 
     return walk(visit, tree, other, other_name, key, is_leaf)

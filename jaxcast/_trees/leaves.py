@@ -36,6 +36,8 @@ def is_true(flag: Any) -> bool:
 
 def is_castable(leaf: Any) -> bool:
     """Whether a leaf is a float array. Warns of one that belongs to another library."""
+    if isinstance(leaf, Quantized):
+        return False
     if is_array(leaf):
         return is_real_float(leaf.dtype)
     is_tensor = hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")
@@ -50,13 +52,13 @@ def is_castable(leaf: Any) -> bool:
     return False
 
 
-class Site(NamedTuple):
+class LeafContext(NamedTuple):
     label: str  # what an error about this leaf starts with
     key: Any
 
 
 def walk(
-    function: Callable[[Site, Any, Any], Any],
+    function: Callable[[LeafContext, Any, Any], Any],
     tree: Any,
     other: Any,
     other_name: str,
@@ -85,7 +87,7 @@ def walk(
     for (path, leaf), partner, leaf_key in zip(leaves, others, keys, strict=True):
         label = f"At leaf {jax.tree_util.keystr(path)}: " if path else ""
         try:
-            results.append(function(Site(label, leaf_key), leaf, partner))
+            results.append(function(LeafContext(label, leaf_key), leaf, partner))
         except (TypeError, ValueError) as error:
             error.args = (label + str(error).removeprefix(label),)
             raise
