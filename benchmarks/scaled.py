@@ -13,7 +13,7 @@ from timing import Call, jitted, race, table, values
 
 import jaxcast
 from jaxcast import ScaledFormat
-from jaxcast._scaled.formats import NAMED
+from jaxcast._formats.scaled import NAMED
 
 E4M3 = "float8_e4m3fn"
 FORMATS = {

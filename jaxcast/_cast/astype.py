@@ -19,6 +19,7 @@ from jaxcast._bits import randomness
 from jaxcast._cast import primitive
 from jaxcast._cast.operands import Operand, is_narrowed, operand, result_dtype, stand_in, with_noise
 from jaxcast._cast.request import Request
+from jaxcast._cast.scope import own_code
 from jaxcast._formats.formats import Format, format_of
 from jaxcast._formats.modes import (
     BACKENDS,
@@ -88,8 +89,13 @@ def astype(
         request = make_request(source, target, rounding, overflow, nan, backend)
         result = run(request, source, key, random_bits)
     if copy or device is not None:
-        return jnp.astype(result, result.dtype, copy=copy, device=device)
+        return _placed(result, copy, device)
     return result
+
+
+@own_code
+def _placed(x: Array, copy: bool, device: Any) -> Array:
+    return jnp.astype(x, x.dtype, copy=copy, device=device)
 
 
 def _is_concrete(x: Any) -> TypeGuard[Array]:
@@ -132,6 +138,7 @@ def make_request(
     return Request(dtype, rounding, overflow, constant, backend, via=via, words_of=x.words_of)
 
 
+@own_code
 def run(request: Request, x: Operand, key: Any, random_bits: Any) -> Array:
     check_randomness(request.rounding, key=key, random_bits=random_bits)
     if key is not None:

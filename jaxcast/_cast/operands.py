@@ -22,9 +22,9 @@ from jaxcast._formats.formats import (
     Integer,
     format_of,
     is_supported,
-    nickname_hint,
 )
 from jaxcast._formats.modes import check_random_bits
+from jaxcast._formats.unscaled import parse_dtype
 
 _DType = np.dtype[Any]
 
@@ -32,21 +32,6 @@ _DType = np.dtype[Any]
 def is_narrowed(dtype: _DType) -> bool:
     """Whether JAX would silently narrow this dtype, as it does with `jax_enable_x64` off."""
     return format_of(dtype).bits == 64 and not _compat.x64_enabled()
-
-
-def parse_dtype(dtype: Any) -> _DType:
-    """A supported NumPy dtype. Python's types and None stand for JAX's default dtypes."""
-    if dtype is None or any(dtype is default for default in (int, float, complex)):
-        return jax.dtypes.canonicalize_dtype(dtype or float)
-    try:
-        if isinstance(dtype, str) and nickname_hint(dtype):  # NumPy's "f16" has 16 bytes
-            raise TypeError
-        dtype = np.dtype(dtype)
-    except TypeError:
-        format_of(str(dtype))  # raises, and lists the choices
-        raise
-    format_of(dtype)
-    return dtype
 
 
 def result_dtype(dtype: Any) -> _DType:
@@ -165,6 +150,11 @@ def stand_in(x: int, target: Format, rounding: Any, overflow: Any) -> int | floa
     drop = magnitude.bit_length() - FLOAT64.precision
     kept, rest = divmod(magnitude, 1 << drop)
     return sign * math.ldexp(kept | (rest != 0 and rounding != "stochastic"), drop)
+
+
+def optional(value: Any) -> list[Any]:
+    """A list to splice into operands: empty for None, or else the value alone."""
+    return [] if value is None else [value]
 
 
 def with_noise(x: Operand, key: Any, random_bits: Any) -> tuple[list[Any], dict[str, Any]]:

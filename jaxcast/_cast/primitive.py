@@ -16,6 +16,7 @@ from jaxcast._cast import checks, lowering
 from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import Operand, elements_type
 from jaxcast._cast.request import Request
+from jaxcast._cast.scope import own_code
 from jaxcast._formats.formats import Float, format_of
 
 
@@ -57,6 +58,7 @@ def _is_inexact(dtype: np.dtype[Any]) -> bool:
     return isinstance(format_of(dtype), Float)
 
 
+@own_code
 def _cast_derivative(x: Array, dtype: np.dtype[Any], backend: Any, staged: bool = False) -> Array:
     """Tangents and cotangents take the default modes, whatever the call's.
 
@@ -70,6 +72,7 @@ def _cast_derivative(x: Array, dtype: np.dtype[Any], backend: Any, staged: bool 
     return astype_p.bind(x, **request.params()) if staged else apply(request, x)
 
 
+@own_code
 def apply(request: Request, *operands: Array) -> Array:
     """Binds the primitive, or under `backend="inline"` traces its body in place."""
     if request.overflow == "raise":

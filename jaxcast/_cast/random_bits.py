@@ -12,8 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxcast import _compat
 from jaxcast._bits import randomness
+from jaxcast._cast.scope import own_code
 
 
+@own_code
 def random_bits(key: Any, index: ArrayLike, /) -> Array:
     """The uint32 bits that a cast with this `key` gives the elements at these row-major indices.
 

@@ -7,27 +7,21 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcast import _compat
 from jaxcast._backends.stablehlo import is_within
 from jaxcast._cast.astype import make_request, run
-from jaxcast._cast.operands import float_operand, parse_dtype
-from jaxcast._formats.formats import (
-    BOOL,
-    GRIDS,
-    Float,
-    FloatFormat,
-    Format,
-    custom_format,
-    format_of,
-    nickname_hint,
-)
+from jaxcast._cast.operands import float_operand
+from jaxcast._cast.scope import own_code
+from jaxcast._formats.formats import Float, FloatFormat, Format, format_named, format_of
 from jaxcast._formats.modes import Overflow, Rounding, check_name
+from jaxcast._formats.parser import parse_format
+from jaxcast._formats.scaled import ScaledFormat
 
 
+@own_code
 def round_to(
     x: ArrayLike,
     format: DTypeLike | FloatFormat,
@@ -58,7 +52,10 @@ def round_to(
     >>> jax.grad(lambda x: jaxcast.round_to(x, jnp.float4_e2m1fn, grad="clip").sum())(x)
     Array([1., 1., 0.], dtype=float32)
     """
-    source, grid = float_operand(x, "round_to"), grid_of(format)
+    source, spelling = float_operand(x, "round_to"), parse_format(format, "round_to takes")
+    if isinstance(spelling, ScaledFormat):
+        raise TypeError(f"round_to takes no scaled format. Give {format!r} to fake_quantize.")
+    grid = format_named(spelling)
     check_name("grad", grad, ("identity", "clip"))
     check_name("backend", backend, ("auto", "inline"))
     dtype = jax.dtypes.canonicalize_dtype(source.dtype)
@@ -70,21 +67,8 @@ def round_to(
 
 
 def grid_of(format: Any, taker: str = "round_to takes") -> Format:
-    if isinstance(format, FloatFormat):
-        return custom_format(format)
-    choices = "an integer or float dtype, 'float6_e2m3fn', 'float6_e3m2fn' or a FloatFormat"
-    if isinstance(format, str) and (hint := nickname_hint(format)) and "mx" not in hint:
-        raise TypeError(f"Unknown format {format!r}: {hint}.")
-    try:
-        dtype = np.dtype(format)
-    except TypeError:
-        blocks = " Scaled formats belong to fake_quantize." if "fp" in str(format) else ""
-        raise TypeError(f"Unknown format {format!r}: {taker} {choices}.{blocks}") from None
-    if dtype.name in GRIDS:
-        return GRIDS[dtype.name]
-    if dtype.kind == "c" or format_of(dtype) == BOOL:
-        raise TypeError(f"Cannot round to {dtype}: {taker} {choices}.")
-    return format_of(parse_dtype(format))
+    """An earlier name for `parse_format`."""
+    return format_named(parse_format(format, taker))  # type: ignore[arg-type]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -93,6 +77,7 @@ def _clip_derivative(x: Array, grid: Format) -> Array:
 
 
 @_clip_derivative.defjvp
+@own_code
 def _clip_jvp(grid: Format, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (tangent,) = primals, tangents
     source = format_of(x.dtype)

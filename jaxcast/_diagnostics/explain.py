@@ -12,11 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcast import reference
 from jaxcast._backends import choice
 from jaxcast._cast.astype import make_request
-from jaxcast._cast.operands import Operand, parse_dtype
+from jaxcast._cast.operands import Operand
 from jaxcast._cast.request import Request
 from jaxcast._formats.errors import CastError
 from jaxcast._formats.formats import BOOL, Float, Format, covers, is_finer
 from jaxcast._formats.modes import Backend, Cast, Overflow, Rounding, check_randomness
+from jaxcast._formats.unscaled import parse_dtype
 
 _ROUNDINGS: dict[Rounding, str] = {
     "nearest_even": "to the nearer neighbour, and a tie to the even one",

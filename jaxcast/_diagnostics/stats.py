@@ -17,16 +17,19 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcast import _compat
 from jaxcast._cast.astype import make_request
 from jaxcast._cast.counting import counts_p
-from jaxcast._cast.operands import Operand, float_operand, operand, parse_dtype, with_noise
+from jaxcast._cast.operands import Operand, float_operand, operand, with_noise
 from jaxcast._cast.request import Measure
-from jaxcast._cast.round_to import grid_of
+from jaxcast._cast.scope import own_code
 from jaxcast._diagnostics.tables import Table
-from jaxcast._formats.formats import GRIDS, FloatFormat
+from jaxcast._formats.formats import FloatFormat, format_named
 from jaxcast._formats.modes import Rounding, check_randomness
-from jaxcast._scaled.formats import ScaledFormat, is_scaled
-from jaxcast._scaled.quantize import Plan, on_auto_axes, prepare
+from jaxcast._formats.parser import AnyFormat, parse_format
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._formats.unscaled import parse_dtype
+from jaxcast._scaled.quantize import on_auto_axes
+from jaxcast._scaled.request import ScaledRequest, checked_arguments
 from jaxcast._scaled.scales import Scales
-from jaxcast._scaled.stages import Stage
+from jaxcast._scaled.stages import QuantizeStage, packed
 
 
 @jax.tree_util.register_dataclass
@@ -83,6 +86,7 @@ def _show(numbers: Any, style: str) -> str:
     return " ".join(text.split())
 
 
+@own_code
 def stats(
     x: ArrayLike,
     dtype: DTypeLike | FloatFormat | ScaledFormat | None,
@@ -117,25 +121,52 @@ def stats(
             f"x has {size:,} elements, but counts of dtype {counter} stop at "
             f"{np.iinfo(counter).max:,}. Turn on jax_enable_x64, or take stats of parts of x."
         )
-    if is_scaled(dtype):
-        axis, rule = scale_options.pop("axis", -1), scale_options.pop("scale_rounding", None)
-        given = Scales(*(scale_options.pop(name, None) for name in Scales._fields))
-        for name in [*scale_options, *["random_bits"] * (random_bits is not None)]:
-            raise TypeError(f"stats of a scaled format takes quantize's options, but not {name}.")
-        return _scaled(counter, *prepare("stats", x, dtype, axis, rounding, rule, key, given))
-    for name in scale_options:
+    target = _dtype_or_format(dtype)
+    if isinstance(target, ScaledFormat):
+        if random_bits is not None:
+            scale_options["random_bits"] = random_bits
+        return _scaled_stats(counter, x, target, rounding, key, **scale_options)
+    if scale_options:
         raise TypeError(
-            f"stats takes no {name} for {dtype}: only scaled formats have more options."
+            f"stats takes no {', '.join(scale_options)} for {dtype}: only scaled formats have more "
+            "options."
         )
 
-    if isinstance(dtype, FloatFormat) or str(getattr(dtype, "__name__", dtype)) in GRIDS:
-        source = float_operand(x, "stats of this format")
-        request = make_request(source, source.dtype, rounding, via=grid_of(dtype))
+    if isinstance(target, np.dtype):
+        request = make_request(source, target, rounding)
     else:
-        request = make_request(source, parse_dtype(dtype), rounding)
+        source = float_operand(x, "stats of this format")
+        request = make_request(source, source.dtype, rounding, via=format_named(target))
     check_randomness(request.rounding, key=key, random_bits=random_bits)
     operands, noise = with_noise(source, key, random_bits)
     return count_losses(dataclasses.replace(request, **noise).measure, counter, *operands)
+
+
+def _dtype_or_format(target: Any) -> np.dtype[Any] | AnyFormat:
+    """What `astype` takes comes first, since bool and complex are no formats to round to."""
+    try:
+        return parse_dtype(target)
+    except TypeError:
+        pass
+    return parse_format(target, "stats takes bool, a complex dtype, a scaled format,")
+
+
+def _scaled_stats(
+    counter: Any,
+    x: Any,
+    format: ScaledFormat,
+    rounding: Any,
+    key: Any,
+    /,
+    axis: Any = -1,
+    scale_rounding: Any = None,
+    **parts: Any,
+) -> CastStats:
+    if unknown := [name for name in parts if name not in Scales._fields]:
+        raise TypeError(f"stats of a scaled format takes quantize's options, but not {unknown[0]}.")
+    given = Scales(**parts)
+    arguments = checked_arguments("stats", x, format, axis, rounding, scale_rounding, key, given)
+    return _count_scaled(counter, *arguments)
 
 
 def _from_counts(shape: tuple[int, ...], counts: Array) -> CastStats:
@@ -150,16 +181,18 @@ def count_losses(measure: Measure, counter: Any, data: Array, *noise: Array) -> 
     return _from_counts(Operand(x, measure.encoding.words_of).shape, counts)
 
 
-def count_stage(stage: Stage, counter: Any, x: Array, *rest: Array) -> CastStats:
+def count_stage(stage: QuantizeStage, counter: Any, x: Array, *rest: Array) -> CastStats:
     """The stats of the elements that `stage_p` would round with these operands."""
     return _from_counts(x.shape, stage.losses(counter, x, *rest))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _scaled(counter: Any, plan: Plan, x: Array, given: Scales, key: Any) -> CastStats:
+def _count_scaled(
+    counter: Any, request: ScaledRequest, x: Array, given: Scales, key: Any
+) -> CastStats:
     def body(x: Array, given: Scales, key: Any) -> list[Array]:
-        stage, scales = plan.start("quantize", x.dtype, x, given)
-        return [stage.losses(counter, *(part for part in (x, *scales, key) if part is not None))]
+        stage, scales = request.stage_and_scales(x, given)
+        return [stage.losses(counter, *packed(x, scales, key))]
 
     (counts,) = on_auto_axes(body, x, ())(*lax.stop_gradient((x, given)), key)
     return _from_counts(x.shape, counts)

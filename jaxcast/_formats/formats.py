@@ -252,19 +252,29 @@ def is_supported(dtype: Any) -> bool:
     return dtype in _BY_DTYPE
 
 
+def has_scaled_prefix(name: Any) -> bool:
+    """Whether a name, spelt rightly or not, is meant for a scaled format."""
+    return isinstance(name, str) and name.lower().startswith(("mxfp", "nvfp"))
+
+
+def unsupported(dtype: Any) -> TypeError:
+    """The error for a dtype, or a name of one, that no cast takes."""
+    name, hint = str(dtype), nickname_hint(dtype)
+    if name in GRIDS:
+        cure = f"XLA cannot store it, but jaxcast.round_to(x, '{dtype}') gives its values"
+    elif has_scaled_prefix(name):
+        cure = f"it is for jaxcast.quantize; {hint}" if hint else "it is for jaxcast.quantize"
+    elif name.startswith("key<"):
+        cure = "jax.random.key_data(key) gives the integers in a PRNG key"
+    else:
+        cure = hint or f"use one of {', '.join(map(str, _BY_DTYPE))}"
+    return TypeError(f"jaxcast cannot cast to or from {dtype}: {cure}.")
+
+
 def format_of(dtype: Any) -> Format:
     """The format of a dtype, or of each part of a complex one."""
     if not is_supported(dtype):
-        cure = f"use one of {', '.join(map(str, _BY_DTYPE))}"
-        if str(dtype) in GRIDS:
-            cure = f"XLA cannot store it, but jaxcast.round_to(x, '{dtype}') gives its values"
-        elif hint := nickname_hint(dtype):
-            cure = hint
-        if str(dtype).lower().startswith(("mxfp", "nvfp")):
-            cure = "; ".join(filter(None, ["it is for jaxcast.quantize", nickname_hint(dtype)]))
-        elif str(dtype).startswith("key<"):
-            cure = "jax.random.key_data(key) gives the integers in a PRNG key"
-        raise TypeError(f"jaxcast cannot cast to or from {dtype}: {cure}.")
+        raise unsupported(dtype)
     return _BY_DTYPE[dtype]
 
 
@@ -317,7 +327,10 @@ class FloatFormat:
             object.__setattr__(self, name, operator.index(value))
 
 
-def custom_format(custom: FloatFormat) -> Float:
-    exponent_bits, mantissa_bits = custom.exponent_bits, custom.mantissa_bits
+def format_named(spelling: FloatFormat | str) -> Format:
+    """The row for an unscaled format, as `parse_format` spells it."""
+    if isinstance(spelling, str):
+        return FORMATS.get(spelling) or GRIDS[spelling]
+    exponent_bits, mantissa_bits = spelling.exponent_bits, spelling.mantissa_bits
     name = f"FloatFormat({exponent_bits}, {mantissa_bits})"
     return Float(name, exponent_bits, mantissa_bits, (1 << (exponent_bits - 1)) - 1, "ieee")

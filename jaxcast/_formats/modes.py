@@ -145,6 +145,12 @@ def check_randomness(rounding: Any, **sources: Any) -> None:
         )
 
 
+def broadcasts_to(have: tuple[int, ...], want: tuple[int, ...]) -> bool:
+    """Unlike NumPy's test, this takes symbolic sizes."""
+    sizes = zip(reversed(have), reversed(want), strict=False)
+    return len(have) <= len(want) and all(size in (1, full) for size, full in sizes)
+
+
 def check_random_bits(random_bits: Any, shape: tuple[int, ...]) -> None:
     dtype = getattr(random_bits, "dtype", type(random_bits).__name__)
     if dtype != np.uint32:
@@ -152,8 +158,7 @@ def check_random_bits(random_bits: Any, shape: tuple[int, ...]) -> None:
             f"random_bits must be a uint32 array, not {dtype}. "
             "jax.random.bits(key, x.shape, 'uint32') makes one."
         )
-    sizes = zip(reversed(random_bits.shape), reversed(shape), strict=False)
-    if random_bits.ndim > len(shape) or any(have not in (1, want) for have, want in sizes):
+    if not broadcasts_to(random_bits.shape, shape):
         raise ValueError(
             f"random_bits has shape {random_bits.shape}, which does not broadcast to x's shape "
             f"{shape}. Give one uint32 for each element."

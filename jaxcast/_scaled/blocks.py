@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxcast import _compat
 from jaxcast._bits.reductions import fold
-from jaxcast._scaled.formats import ScaledFormat
+from jaxcast._formats.scaled import ScaledFormat
 
 Shape = tuple[int, ...]
 

@@ -17,7 +17,7 @@ from jaxcast._bits.decode import Fields
 from jaxcast._bits.lanes import as_float, constant, pin, select, signed, unsigned
 from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import FLOAT32, FLOAT64, Float, format_of
-from jaxcast._scaled.formats import ScaledFormat, element_of, has_power_scales, scale_of
+from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales, scale_of
 from jaxcast._scaled.scales import Scales, carrier_of, fields
 
 

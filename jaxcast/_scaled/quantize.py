@@ -7,35 +7,29 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
-from jaxcast._cast.operands import float_operand, result_dtype
+from jaxcast._cast.operands import result_dtype
+from jaxcast._cast.scope import own_code
 from jaxcast._formats.errors import outside_level
-from jaxcast._formats.formats import FLOAT32, Integer
-from jaxcast._formats.modes import ROUNDINGS, Rounding, check_name, check_randomness, resolve
-from jaxcast._scaled.blocks import Shape, at_rank, axis_from_end, blocks_of, scale_shape
-from jaxcast._scaled.formats import (
-    ScaledFormat,
-    element_of,
-    has_power_scales,
-    scale_of,
-    scaled_format,
-)
-from jaxcast._scaled.quantized import Quantized, value_dtype
-from jaxcast._scaled.scales import Scales, choose
-from jaxcast._scaled.stages import Stage
-
-ScaleRounding = Rounding | Literal["even"]
+from jaxcast._formats.modes import Rounding
+from jaxcast._formats.parser import parse_scaled
+from jaxcast._formats.scaled import ScaledFormat, scale_of, storable
+from jaxcast._scaled.blocks import Shape, at_rank, blocks_of
+from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.request import ScaledRequest, ScaleRounding, checked_arguments, checked_rule  # noqa: F401
+from jaxcast._scaled.scales import Scales
+from jaxcast._scaled.stages import DequantizeStage, FakeQuantizeStage, packed, run_stage, unpacked
 
 
+@own_code
 def quantize(
     x: ArrayLike,
     format: str | ScaledFormat,
@@ -67,19 +61,16 @@ def quantize(
     >>> q.data, q.scale
     (Array([0.5, 1, -3, 6], dtype=float4_e2m1fn), Array([0.25], dtype=float8_e8m0fnu))
     """
-    given = Scales(scale, tensor_scale, zero_point)
-    plan, x, *rest = prepare("quantize", x, format, axis, rounding, scale_rounding, key, given)
-    data, scales = _quantize(plan, x, *rest)
-    return Quantized(
-        data,
-        *scales[:2],
-        format=format,
-        axis=plan.axis,
-        dtype=x.dtype,
-        zero_point=scales.zero_point,
+    format, given = storable(parse_scaled(format)), Scales(scale, tensor_scale, zero_point)
+    request, x, given, raw_key = checked_arguments(
+        "quantize", x, format, axis, rounding, scale_rounding, key, given
     )
+    _use_key(key, format, scale_rounding, given)
+    data, scales = _quantize(request, x, given, raw_key)
+    return Quantized(data, **scales._asdict(), format=format, axis=request.axis, dtype=x.dtype)
 
 
+@own_code
 def dequantize(q: Quantized, dtype: DTypeLike | None = None, /) -> Array:
     """Multiplies elements by their scales, rounding once to nearest and saturating.
 
@@ -101,6 +92,7 @@ def dequantize(q: Quantized, dtype: DTypeLike | None = None, /) -> Array:
     )
 
 
+@own_code
 def fake_quantize(
     x: ArrayLike,
     format: str | ScaledFormat,
@@ -122,107 +114,26 @@ def fake_quantize(
     >>> jax.value_and_grad(lambda x: jaxcast.fake_quantize(x, "mxfp4").sum())(x)
     (Array(1.125, dtype=float32), Array([1., 1., 1., 1.], dtype=float32))
     """
-    given = Scales(scale, tensor_scale, zero_point)
-    return _fake_quantize(
-        *prepare("fake_quantize", x, format, axis, rounding, scale_rounding, key, given)
+    format, given = parse_scaled(format), Scales(scale, tensor_scale, zero_point)
+    request, x, given, raw_key = checked_arguments(
+        "fake_quantize", x, format, axis, rounding, scale_rounding, key, given
     )
+    _use_key(key, format, scale_rounding, given)
+    return _fake_quantize(request, x, given, raw_key)
 
 
-class Plan(NamedTuple):
-    """The static arguments of a scaled cast, checked."""
-
-    format: ScaledFormat
-    axis: int  # counted from the end
-    rounding: Rounding
-    scale_rounding: ScaleRounding
-
-    def start(self, kind: Any, dtype: Any, x: Array, given: Scales) -> tuple[Stage, Scales]:
-        """The stage that rounds the elements of `x`, and the scales that it needs."""
-        blocks = blocks_of(self.format, self.axis, x.ndim)
-        shapes = self.shapes(x.shape)
-        given = jax.tree.map(
-            lambda part, shape: at_rank(jnp.broadcast_to(part, shape), x.ndim),
-            given,
-            Scales(
-                *(
-                    None if part is None else shape
-                    for part, shape in zip(given, shapes, strict=True)
-                )
-            ),
+def _use_key(key: Any, format: ScaledFormat, scale_rounding: Any, given: Scales) -> None:
+    """Counts any key as used, and warns if the scales would bias its rounding."""
+    if key is None:
+        return
+    randomness.use_up(key)
+    if scale_rounding is None and given.scale is None and scale_of(format).bits == 8:
+        warnings.warn(
+            "Under an 8-bit scale, a block's largest elements may saturate, which biases "
+            "stochastic rounding. scale_rounding='up' is the unbiased rule. Name any rule to "
+            "silence this.",
+            stacklevel=outside_level(),
         )
-        any_given = given.scale is not None
-        stage = Stage(kind, self.format, blocks, np.dtype(dtype), self.rounding, any_given)
-        return stage, choose(self.format, blocks, x, self.scale_rounding, given)
-
-    def shapes(self, shape: Shape) -> Scales:
-        """The shape of each part that the format has."""
-        each = scale_shape(self.format, self.axis, shape)
-        return Scales(
-            each, () if self.format.tensor_scale else None, each if self.format.zero_point else None
-        )
-
-
-def prepare(
-    call: str, x: Any, format: Any, axis: Any, rounding: Any, rule: Any, key: Any, given: Scales
-) -> tuple[Plan, Array, Scales, Array | None]:
-    """Checks a call. Gives its plan, its values, the given scales as cast, and a raw key."""
-    format = scaled_format(format, stored=call == "quantize")
-    source = float_operand(x, call)
-    value_dtype(source.dtype)
-    rounding, _ = resolve(FLOAT32, rounding, None)
-    check_randomness(rounding, key=key)
-    if key is not None and call != "stats":
-        randomness.use_up(key)
-        if rule is None and given.scale is None and scale_of(format).bits == 8:
-            _warn_of_bias()
-    plan = Plan(
-        format, axis_from_end(axis, source.shape, format), rounding, checked_rule(format, rule)
-    )
-    array = source.data if source.words_of is None else astype(x, np.float32)
-    words = None if key is None else randomness.key_words(key)
-    return plan, array, _checked(given, plan.shapes(source.shape), format), words
-
-
-def checked_rule(format: ScaledFormat, rule: Any) -> Any:
-    """Checks `scale_rounding`, and fills in its default."""
-    rules: tuple[Any, ...] = ROUNDINGS[:-1]
-    if has_power_scales(format):
-        rules = (
-            ("down", "up") if isinstance(element_of(format), Integer) else ("down", "up", "even")
-        )
-    check_name("scale_rounding", rule := rules[0] if rule is None else rule, rules)
-    return rule
-
-
-def _warn_of_bias() -> None:
-    warnings.warn(
-        "Under an 8-bit scale, a block's largest elements may saturate, which biases stochastic "
-        "rounding. scale_rounding='up' is the unbiased rule. Name any rule to silence this.",
-        stacklevel=outside_level(),
-    )
-
-
-def _checked(given: Scales, shapes: Scales, format: ScaledFormat) -> Scales:
-    parts = []
-    for name, part, shape in zip(Scales._fields, given, shapes, strict=True):
-        if part is None and shape is not None and given.scale is not None:
-            raise ValueError(f"A given scale needs the format's {name} given too.")
-        if part is not None and shape is None:
-            raise ValueError(f"{format} has no {name}. Leave it out, or set {name}=True there.")
-        if part is not None:
-            if name == "zero_point":
-                part = astype(part, format.element, rounding="nearest_even", overflow="saturate")  # type: ignore[arg-type]
-            else:
-                part = astype(part, format.scale if name == "scale" else np.float32)
-            part = part.reshape(()) if part.shape == (1,) else part
-            sizes = zip(reversed(part.shape), reversed(shape), strict=False)
-            if part.ndim > len(shape) or any(have not in (1, want) for have, want in sizes):
-                raise ValueError(
-                    f"{name} has shape {part.shape}, which does not broadcast to {shape}: one "
-                    f"entry for each {'array' if shape == () else 'block'}."
-                )
-        parts.append(part)
-    return Scales(*parts)
 
 
 def on_auto_axes(function: Callable[..., Any], x: Array, *shapes: Shape | None) -> Any:
@@ -248,13 +159,16 @@ def on_auto_axes(function: Callable[..., Any], x: Array, *shapes: Shape | None) 
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _quantize(plan: Plan, x: Array, given: Scales, key: Any) -> tuple[Array, Scales]:
-    shapes = plan.shapes(x.shape)
+def _quantize(request: ScaledRequest, x: Array, given: Scales, key: Any) -> tuple[Array, Scales]:
+    shapes = request.part_shapes(x.shape)
 
     def body(x: Array, given: Scales, key: Any) -> list[Any]:
-        stage, scales = plan.start("quantize", plan.format.element, x, given)
-        parts = (p if p is None else p.reshape(s) for p, s in zip(scales, shapes, strict=True))
-        return [stage.run(x, scales, key), *parts]
+        stage, scales = request.stage_and_scales(x, given)
+        parts = [
+            None if part is None else part.reshape(shape)
+            for part, shape in zip(scales, shapes, strict=True)
+        ]
+        return [run_stage(stage, x, scales, key), *parts]
 
     data, *scales = on_auto_axes(body, x, x.shape, *shapes)(*lax.stop_gradient((x, given)), key)
     return data, Scales(*scales)
@@ -262,30 +176,32 @@ def _quantize(plan: Plan, x: Array, given: Scales, key: Any) -> tuple[Array, Sca
 
 @jax.jit
 def _dequantize(q: Quantized) -> Array:
-    format, shape = scaled_format(q.format, stored=True), q.shape
-    blocks = blocks_of(format, q.axis, q.ndim - q.scale.ndim)
-    stage = Stage("dequantize", format, blocks, q.dtype)
+    format, shape = parse_scaled(q.format), q.shape
+    stage = DequantizeStage(format, blocks_of(format, q.axis, q.ndim - q.scale.ndim), q.dtype)
 
-    def model(data: Array, scales: Scales) -> Array:
-        present = (astype(part, np.float32) for part in (data, *scales) if part is not None)
-        values, (scale, tensor_scale, zero_point), _ = stage.unpacked(*present)
+    def in_floats(data: Array, scales: Scales) -> Array:
+        widened = (astype(part, np.float32) for part in packed(data, scales))
+        values, (scale, tensor_scale, zero_point), _ = unpacked(stage, *widened)
         values = values if zero_point is None else values - zero_point
         factor = scale if tensor_scale is None else scale * tensor_scale
         return astype((values * factor).reshape(shape), stage.dtype)
 
+    def exact(data: Array, scales: Scales) -> Array:
+        return run_stage(stage, data, scales)
+
     def body(data: Array, scales: Scales) -> list[Array]:
         scales = jax.tree.map(lambda part: at_rank(part, len(shape)), scales)
-        return [_with_derivative_of(model, lambda *args: stage.run(*args))(data, scales)]
+        return [_with_derivative_of(in_floats, exact)(data, scales)]
 
     scales = Scales(q.scale, q.tensor_scale, q.zero_point)
     return on_auto_axes(body, q.data, shape)(q.data, scales)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _fake_quantize(plan: Plan, x: Array, given: Scales, key: Any) -> Array:
+def _fake_quantize(request: ScaledRequest, x: Array, given: Scales, key: Any) -> Array:
     def body(x: Array, given: Scales, key: Any) -> list[Array]:
-        stage, scales = plan.start("both", x.dtype, x, given)
-        return [stage.run(x, scales, key)]
+        stage, scales = request.stage_and_scales(x, given)
+        return [run_stage(FakeQuantizeStage(stage, x.dtype), x, scales, key)]
 
     exact = on_auto_axes(body, x, x.shape)
     return _with_derivative_of(lambda x, *_: [x], exact)(x, given, key)[0]
@@ -294,5 +210,10 @@ def _fake_quantize(plan: Plan, x: Array, given: Scales, key: Any) -> Array:
 def _with_derivative_of(model: Callable[..., Any], exact: Callable[..., Any]) -> Any:
     """A function with the values of `exact`, which works on bits, and the derivative of `model`."""
     function = jax.custom_jvp(exact)
-    function.defjvp(lambda args, tangents: (function(*args), jax.jvp(model, args, tangents)[1]))
+
+    @function.defjvp
+    @own_code
+    def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        return function(*primals), jax.jvp(model, primals, tangents)[1]
+
     return function

@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcast._cast.operands import is_real_float, parse_dtype
+from jaxcast._cast.operands import is_real_float
 from jaxcast._formats.formats import FORMATS, format_of, is_supported
+from jaxcast._formats.parser import parse_scaled
+from jaxcast._formats.scaled import ScaledFormat, name_of, storable
+from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._scaled.blocks import Shape, axis_from_end, scale_shape
-from jaxcast._scaled.formats import ScaledFormat, name_of, scaled_format
 
 
 def value_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -122,7 +124,7 @@ class Quantized:
         dtype: DTypeLike,
         zero_point: ArrayLike | None = None,
     ) -> None:
-        format = scaled_format(format, stored=True)
+        format = storable(parse_scaled(format))
         data = _stored_array("data", data, str(format.element))
         axis = axis_from_end(axis, np.shape(data), format)
         where = format, axis, np.shape(data)
@@ -166,7 +168,7 @@ class Quantized:
     @property
     def mT(self) -> Quantized:
         """The same values with the last two axes swapped, and the blocks with them."""
-        format, axis = scaled_format(self.format, stored=True), self.axis
+        format, axis = parse_scaled(self.format), self.axis
         scalars = ["tensor_scale", *("scale", "zero_point") * (format.block is None)]
         batch_rank = max(len(getattr(getattr(self, name), "shape", ())) for name in scalars)
         if self.ndim - batch_rank < 2:

@@ -13,8 +13,8 @@ from jaxcast._bits.decode import Fields, decode
 from jaxcast._bits.lanes import as_float, load, maximum, minimum, resize, select, signed, unsigned
 from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import FLOAT32, FLOAT64, Float
+from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales, scale_of
 from jaxcast._scaled.blocks import Blocks, at_rank, largest
-from jaxcast._scaled.formats import ScaledFormat, element_of, has_power_scales, scale_of
 
 
 class Scales(NamedTuple):

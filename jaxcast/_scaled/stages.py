@@ -1,12 +1,14 @@
 """The elementwise stage of a scaled cast, as a primitive that suits its arithmetic to the platform.
 
 Only a lowering knows the platform and the sharding, sees a whole batch, and may use 64-bit types.
+There is a stage for each of `quantize`, `dequantize` and `fake_quantize`.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,20 +19,20 @@ from jaxcast._bits.lanes import select
 from jaxcast._cast import primitive
 from jaxcast._cast.astype import astype
 from jaxcast._cast.counting import counts_p
-from jaxcast._cast.operands import varying_alike
+from jaxcast._cast.operands import optional, varying_alike
 from jaxcast._cast.request import Encoding, Measure, Request
 from jaxcast._formats.formats import FLOAT32, FORMATS, Format
-from jaxcast._formats.modes import Rounding
+from jaxcast._formats.modes import Backend, Rounding
+from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales
 from jaxcast._scaled import elements
 from jaxcast._scaled.blocks import Blocks
-from jaxcast._scaled.formats import ScaledFormat, element_of, has_power_scales
 from jaxcast._scaled.scales import Scales, fields
 
 #: Where an element is rounded before its zero point is added.
 _UNBOUNDED = FORMATS["int32"]
 
 
-class _Hardware(NamedTuple):
+class Hardware(NamedTuple):
     """What may be left to the processor's float arithmetic."""
 
     divides: bool = False
@@ -38,81 +40,147 @@ class _Hardware(NamedTuple):
     bounded: bool = False  # the scales are known to lie far from float32's ends
 
 
-class Stage(NamedTuple):
-    kind: Literal["quantize", "dequantize", "both"]
+@dataclasses.dataclass(frozen=True)
+class QuantizeStage:
+    """From values to elements."""
+
     format: ScaledFormat
     blocks: Blocks
-    dtype: np.dtype[Any]  # of the result
-    rounding: Rounding = "nearest_even"
-    given: bool = False  # whether the scales come from the user, so that anything may meet them
+    rounding: Rounding
+    #: Whether the scales come from the user, so that any value may meet them.
+    scales_given: bool
 
-    def run(self, x: Array, scales: Scales, key: Array | None = None) -> Array:
-        """`key` is raw. There are no derivatives."""
-        present = [part for part in (x, *scales, key) if part is not None]
-        return stage_p.bind(*varying_alike(*present), stage=self)
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(element_of(self.format).name)
 
-    def unpacked(self, x: Array, *rest: Array) -> tuple[Array, Scales, Array | None]:
-        """From the primitive's operands: the elements' view, the scales to match, and the key."""
-        supply = iter(rest)
-        scale = self.blocks.spread(next(supply), x.shape)
-        tensor_scale, zero_point = (
-            self.blocks.spread(next(supply), x.shape) if present else None
-            for present in (self.format.tensor_scale, self.format.zero_point)
-        )
-        return self.blocks.view(x), Scales(scale, tensor_scale, zero_point), next(supply, None)
+    @property
+    def cpu_hardware(self) -> Hardware:
+        # A flushed input gives a quotient of zero, which only these modes round as it should be.
+        modes = ("nearest_even", "nearest_away", "toward_zero", "stochastic")
+        suits = elements.is_moderate(self.format) and not has_power_scales(self.format)
+        return Hardware(divides=suits and self.rounding in modes)
 
-    def _round(self, x: Array, key: Any, dtype: Any, via: Format | None = None) -> Array:
-        noise = None if key is None else "key"
-        backend: Any = "auto" if via is None else "stablehlo"
-        request = Request(
-            np.dtype(dtype), self.rounding, "saturate", None, backend, via, noise=noise
-        )
-        return primitive.apply(request, x, *[key] * (key is not None))
+    def compute(self, hardware: Hardware, x: Array, scales: Scales, key: Array | None) -> Array:
+        quotient = self._quotient(hardware, x, scales)
+        if not self.format.zero_point:
+            return self._round(quotient, key, self.dtype)
+        steps = self._round(quotient, key, quotient.dtype, via=_UNBOUNDED)
+        return astype(steps + astype(scales.zero_point, np.float32), self.dtype)
 
-    def compute(self, hardware: _Hardware, *operands: Array) -> Array:
-        """The result in the elements' view."""
-        format, element = self.format, element_of(self.format)
-        x, scales, key = self.unpacked(*operands)
-        offset = astype(scales.zero_point, np.float32) if format.zero_point else None
-        if self.kind == "dequantize":
-            values = astype(x, np.float32)
-            values = values if offset is None else values - offset
-        else:
-            x = elements.quotient(format, x, scales, given=self.given, hardware=hardware.divides)
-            if self.given and not element.has_nan:
-                x = select(x != x, 0, x)
-            if self.kind == "quantize" and offset is None:
-                return self._round(x, key, self.dtype)
-            values = self._round(x, key, x.dtype, element if offset is None else _UNBOUNDED)
-            if offset is not None and self.kind == "quantize":
-                return astype(values + offset, self.dtype)
-            if offset is not None:
-                values = jnp.clip(values, element.min - offset, element.max - offset)
-        return elements.product(
-            format,
-            self.dtype,
-            values,
-            scales,
-            hardware=hardware.multiplies,
-            bounded=hardware.bounded,
-        )
+    def steps(self, hardware: Hardware, x: Array, scales: Scales, key: Array | None) -> Array:
+        """Each element less its zero point, as a wide float."""
+        quotient, element = self._quotient(hardware, x, scales), element_of(self.format)
+        if not self.format.zero_point:
+            return self._round(quotient, key, quotient.dtype, via=element)
+        steps = self._round(quotient, key, quotient.dtype, via=_UNBOUNDED)
+        offset = astype(scales.zero_point, np.float32)
+        return jnp.clip(steps, element.min - offset, element.max - offset)
 
     def losses(self, counter: Any, *operands: Array) -> Array:
         """The four counts of what the elements' cast loses. A broken block counts as NaN."""
-        x, scales, key = self.unpacked(*operands)
-        x = elements.quotient(self.format, x, scales, given=self.given, hardware=False, nan=True)
-        target = element = element_of(self.format)
-        if self.format.zero_point:  # count on a wider grid, which just those that overflow leave
-            shifted = self._round(x, key, x.dtype, _UNBOUNDED) + astype(scales.zero_point, x.dtype)
-            x, target = (
-                select((shifted < element.min) | (shifted > element.max), np.inf, x),
-                _UNBOUNDED,
-            )
-        measure = Measure(target, self.rounding, Encoding(noise=None if key is None else "key"))
-        noise = [key] * (key is not None)
-        return counts_p.bind(
-            *varying_alike(x, *noise), measure=measure, counter=counter, batch_rank=0
+        x, scales, key = unpacked(self, *operands)
+        x = elements.quotient(
+            self.format, x, scales, given=self.scales_given, hardware=False, nan=True
         )
+        target = element = element_of(self.format)
+        if self.format.zero_point:
+            # Count on a wider grid, and make infinite just the values that overflow the element.
+            steps = self._round(x, key, x.dtype, via=_UNBOUNDED)
+            shifted = steps + astype(scales.zero_point, x.dtype)
+            x = select((shifted < element.min) | (shifted > element.max), np.inf, x)
+            target = _UNBOUNDED
+        measure = Measure(target, self.rounding, Encoding(noise=None if key is None else "key"))
+        counted = varying_alike(x, *optional(key))
+        return counts_p.bind(*counted, measure=measure, counter=counter, batch_rank=0)
+
+    def _quotient(self, hardware: Hardware, x: Array, scales: Scales) -> Array:
+        x = elements.quotient(
+            self.format, x, scales, given=self.scales_given, hardware=hardware.divides
+        )
+        if self.scales_given and not element_of(self.format).has_nan:
+            return select(x != x, 0, x)
+        return x
+
+    def _round(self, x: Array, key: Array | None, dtype: Any, via: Format | None = None) -> Array:
+        noise = None if key is None else "key"
+        backend: Backend = "auto" if via is None else "stablehlo"  # no kernel rounds in place
+        request = Request(dtype, self.rounding, "saturate", None, backend, via, noise=noise)
+        return primitive.apply(request, x, *optional(key))
+
+
+@dataclasses.dataclass(frozen=True)
+class DequantizeStage:
+    """From elements to values of `dtype`."""
+
+    format: ScaledFormat
+    blocks: Blocks
+    dtype: np.dtype[Any]
+
+    @property
+    def cpu_hardware(self) -> Hardware:
+        return Hardware(multiplies=elements.can_multiply(self.format, self.dtype))
+
+    def compute(self, hardware: Hardware, data: Array, scales: Scales, key: None) -> Array:
+        steps = astype(data, np.float32)
+        if self.format.zero_point:
+            steps -= astype(scales.zero_point, np.float32)
+        return self.values(hardware, steps, scales)
+
+    def values(self, hardware: Hardware, steps: Array, scales: Scales) -> Array:
+        """`steps` are the elements less their zero points, as wide floats."""
+        options = {"hardware": hardware.multiplies, "bounded": hardware.bounded}
+        return elements.product(self.format, self.dtype, steps, scales, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class FakeQuantizeStage:
+    """From values to values of `dtype`, with no narrow array in between."""
+
+    there: QuantizeStage
+    dtype: np.dtype[Any]
+
+    @property
+    def format(self) -> ScaledFormat:
+        return self.there.format
+
+    @property
+    def blocks(self) -> Blocks:
+        return self.there.blocks
+
+    @property
+    def back(self) -> DequantizeStage:
+        return DequantizeStage(self.format, self.blocks, self.dtype)
+
+    @property
+    def cpu_hardware(self) -> Hardware:
+        multiplies = self.back.cpu_hardware.multiplies and not has_power_scales(self.format)
+        return Hardware(self.there.cpu_hardware.divides, multiplies)
+
+    def compute(self, hardware: Hardware, x: Array, scales: Scales, key: Array | None) -> Array:
+        return self.back.values(hardware, self.there.steps(hardware, x, scales, key), scales)
+
+
+Stage = QuantizeStage | DequantizeStage | FakeQuantizeStage
+
+
+def packed(x: Array, scales: Scales, key: Array | None = None) -> list[Array]:
+    """The operands of the primitive. `key` is raw."""
+    return [part for part in (x, *scales, key) if part is not None]
+
+
+def unpacked(stage: Stage, x: Array, *rest: Array) -> tuple[Array, Scales, Array | None]:
+    """From the primitive's operands: the elements' view, the scales to match, and the key."""
+    format, blocks, supply = stage.format, stage.blocks, iter(rest)
+    scale = blocks.spread(next(supply), x.shape)
+    tensor_scale = blocks.spread(next(supply), x.shape) if format.tensor_scale else None
+    zero_point = blocks.spread(next(supply), x.shape) if format.zero_point else None
+    return blocks.view(x), Scales(scale, tensor_scale, zero_point), next(supply, None)
+
+
+def run_stage(stage: Stage, x: Array, scales: Scales, key: Array | None = None) -> Array:
+    """Binds the primitive, which has no derivatives."""
+    return stage_p.bind(*varying_alike(*packed(x, scales, key)), stage=stage)
 
 
 def _is_far_from_the_ends(factor: Array) -> Array:
@@ -122,28 +190,29 @@ def _is_far_from_the_ends(factor: Array) -> Array:
     return (((x.magnitude >= low) & (x.magnitude <= high)) | x.is_zero | x.is_nan).all()
 
 
-def _body(stage: Stage, platform: str, partitioned: bool, x: Array, *rest: Array) -> Array:
-    format, divides, multiplies = stage.format, False, False
-    if not has_power_scales(format) and elements.is_moderate(format):
-        # A flushed input gives a quotient of zero, which only these modes round as it should be.
-        modes = ("nearest_even", "nearest_away", "toward_zero", "stochastic")
-        divides = stage.kind != "dequantize" and stage.rounding in modes
-    if stage.kind == "dequantize" or (stage.kind == "both" and not has_power_scales(format)):
-        multiplies = elements.can_multiply(format, stage.dtype)
-    if platform == "cpu" and (divides or multiplies) and not partitioned:
+def _body(stage: Stage, platform: str, partitioned: bool, *operands: Array) -> Array:
+    def compute(hardware: Hardware, *operands: Array) -> Array:
+        return stage.compute(hardware, *unpacked(stage, *operands))  # type: ignore[arg-type]
+
+    format, hardware = stage.format, stage.cpu_hardware
+    if platform == "cpu" and (hardware.divides or hardware.multiplies) and not partitioned:
         # The CPU is exact, but flushes. Looking at every scale would make shards communicate.
-        ways = (
-            functools.partial(stage.compute, it)
-            for it in (_Hardware(divides, multiplies, True), _Hardware())
-        )
-        result = lax.cond(_is_far_from_the_ends(rest[format.tensor_scale]), *ways, x, *rest)
+        widest_factor = operands[2] if format.tensor_scale else operands[1]
+        in_hardware = functools.partial(compute, hardware._replace(bounded=True))
+        on_bits = functools.partial(compute, Hardware())
+        result = lax.cond(_is_far_from_the_ends(widest_factor), in_hardware, on_bits, *operands)
     else:
         # A GPU does not flush, but XLA's division there is inexact.
         multiplies = platform == "cuda" and elements.multiplies_once(format, stage.dtype)
-        result = stage.compute(_Hardware(multiplies=multiplies), x, *rest)
-        if stage.kind == "both" and platform == "cpu":
-            result = _compat.stored(result)  # or else each call of a chain repeats those before it
-    return result.reshape(x.shape)
+        result = compute(Hardware(multiplies=multiplies), *operands)
+        if isinstance(stage, FakeQuantizeStage) and platform == "cpu":
+            # Unless the result is stored, each call of a chain computes those before it again.
+            result = _compat.stored(result)
+    return result.reshape(operands[0].shape)
+
+
+def _abstract_eval(x: Any, *_: Any, stage: Stage) -> Any:
+    return x.update(dtype=stage.dtype, weak_type=False)
 
 
 def _lower(ctx: _compat.Context, *operands: Any, stage: Stage) -> Any:
@@ -158,9 +227,4 @@ def _batch(axis_data: Any, operands: Any, axes: Any, stage: Stage) -> tuple[Arra
 
 
 #: Operands: the values or elements, the `Scales` that the format has, and any raw key.
-stage_p = _compat.primitive(
-    "jaxcast_scaled",
-    lambda x, *_, stage: x.update(dtype=stage.dtype, weak_type=False),
-    _lower,
-    batch=_batch,
-)
+stage_p = _compat.primitive("jaxcast_scaled", _abstract_eval, _lower, batch=_batch)

@@ -18,11 +18,11 @@ from jaxcast._bits.lanes import select, unsigned
 from jaxcast._cast import primitive
 from jaxcast._cast.operands import Operand, parts
 from jaxcast._cast.request import Request
-from jaxcast._diagnostics.stats import CastStats, count_losses, count_stage
+from jaxcast._diagnostics.operations import rounding_operation
+from jaxcast._diagnostics.stats import CastStats, count_losses
 from jaxcast._formats.formats import FORMATS, Float, Format, format_of, holds
 from jaxcast._formats.modes import keeps_specials, resolve
 from jaxcast._scaled.blocks import largest
-from jaxcast._scaled.formats import element_of
 from jaxcast._scaled.stages import stage_p
 from jaxcast._transform.harden import is_plain_cast
 from jaxcast._transform.report import Entry
@@ -51,8 +51,8 @@ class _Cast(NamedTuple):
 
 def _lossy_cast(eqn: JaxprEqn) -> _Cast | None:
     x: Any = eqn.invars[0].aval if eqn.invars else None
-    if eqn.primitive is stage_p and (stage := eqn.params["stage"]).kind != "dequantize":
-        return _Cast(x.dtype, element_of(stage.format), None, functools.partial(count_stage, stage))
+    if (operation := rounding_operation(eqn.primitive, eqn.params)) and operation.is_scaled:
+        return _Cast(x.dtype, operation.target, None, operation.count)
     if eqn.primitive is primitive.astype_p:
         request = Request(**eqn.params)
     elif is_plain_cast(eqn):

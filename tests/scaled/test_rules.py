@@ -30,7 +30,7 @@ from jaxcast import (
 from jaxcast._bits import arithmetic
 from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.modes import ROUNDINGS
-from jaxcast._scaled.formats import SCALES
+from jaxcast._formats.scaled import SCALES
 
 ELEMENTS = [n for n, format in FORMATS.items() if 1 < format.bits <= 16 and n != E8M0]
 
