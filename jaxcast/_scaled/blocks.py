@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -34,6 +36,19 @@ class Blocks(NamedTuple):
 
     def counts(self, shape: Shape) -> Shape:
         return tuple(1 if size < 0 else (n + size - 1) // size for n, size in self._axes(shape))
+
+    def block_shape(self, shape: Shape) -> Shape:
+        """The shape of a full block, in an array of `shape`."""
+        return tuple(n if size < 0 else min(n, size) for n, size in self._axes(shape))
+
+    def spec_of_scales(self, shape: Shape, spec: Any, mesh: Any) -> tuple[Any, ...]:
+        """The elements' `spec` on each axis where every shard holds whole blocks; else None."""
+        names_by_axis = (*spec, *[None] * (len(shape) - len(spec)))
+        result = []
+        for (n, size), names in zip(self._axes(shape), names_by_axis, strict=True):
+            shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+            result.append(names if shards == 1 or (size > 0 and n % (shards * size) == 0) else None)
+        return tuple(result)
 
     def view(self, x: Array) -> Array:
         """The elements in the same order, with each axis that its blocks divide split in two."""

@@ -22,8 +22,8 @@ from jaxcast._formats.errors import outside_level
 from jaxcast._formats.modes import Rounding
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, scale_of, storable
-from jaxcast._scaled.blocks import Shape, at_rank, blocks_of
-from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.blocks import Shape, at_rank
+from jaxcast._scaled.quantized import Quantized, blocks_in
 from jaxcast._scaled.request import ScaledRequest, ScaleRounding, checked_arguments, checked_rule  # noqa: F401
 from jaxcast._scaled.scales import Scales
 from jaxcast._scaled.stages import DequantizeStage, FakeQuantizeStage, packed, run_stage, unpacked
@@ -177,7 +177,7 @@ def _quantize(request: ScaledRequest, x: Array, given: Scales, key: Any) -> tupl
 @jax.jit
 def _dequantize(q: Quantized) -> Array:
     format, shape = parse_scaled(q.format), q.shape
-    stage = DequantizeStage(format, blocks_of(format, q.axis, q.ndim - q.scale.ndim), q.dtype)
+    stage = DequantizeStage(format, blocks_in(q), q.dtype)
 
     def in_floats(data: Array, scales: Scales) -> Array:
         widened = (astype(part, np.float32) for part in packed(data, scales))

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcast._cast.operands import is_real_float
+from jaxcast._cast.scope import own_code
 from jaxcast._formats.formats import FORMATS, format_of, is_supported
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, name_of, storable
 from jaxcast._formats.unscaled import parse_dtype
-from jaxcast._scaled.blocks import Shape, axis_from_end, scale_shape
+from jaxcast._scaled.blocks import Blocks, Shape, at_rank, axis_from_end, blocks_of, scale_shape
 
 
 def value_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -63,25 +65,55 @@ def _one_for_each_array(name: str, array: Any, shape: Shape, batch: Shape) -> An
     )
 
 
-def _part(name: str, array: Any, dtype: Any, format: ScaledFormat, axis: int, shape: Shape) -> Any:
+def _checked_part(
+    name: str, array: Any, dtype: Any, format: ScaledFormat, axis: int, shape: Shape
+) -> Any:
     """Checks the scale, the tensor scale or the zero point."""
-    if (array is None) == getattr(format, name, True) and name != "scale":
-        need = f"needs a {name}" if array is None else f"has no {name}: leave it out"
-        raise ValueError(f"{name_of(format)} {need}.")
-    if array is None and name != "scale":
+    if name != "scale" and not getattr(format, name):
+        if array is not None:
+            raise ValueError(f"{name_of(format)} has no {name}: leave it out.")
         return None
+    if name != "scale" and array is None:
+        raise ValueError(f"{name_of(format)} needs a {name}.")
     if type(array) in (int, float) and FORMATS[dtype].encode(array) is not None:
         array = np.array(array, dtype)
     array = _stored_array(name, array, dtype)
     if format.block is None or name == "tensor_scale":
-        first = len(shape) if format.block is None else axis + 1 - np.size(format.block)
-        return _one_for_each_array(name, array, shape, shape[:first])
+        leading = shape[: _leading_rank(format, axis, len(shape))]
+        return _one_for_each_array(name, array, shape, leading)
     if np.shape(array) != scale_shape(format, axis, shape):
         raise ValueError(
             f"{name} must have shape {scale_shape(format, axis, shape)}, one entry for each block "
             f"of {format.block} on axis {axis} of {shape}, not {np.shape(array)}."
         )
     return array
+
+
+def _leading_rank(format: ScaledFormat, axis: int, rank: int) -> int:
+    """How many axes come before the blocked ones. One scale for a whole array suits any part."""
+    return rank if format.block is None else rank + axis + 1 - int(np.size(format.block))
+
+
+def _checked_index(index: Any, leading_rank: int, rank: int) -> tuple[Any, ...]:
+    """An index as a tuple for the leading axes, without the parts at its end that take all."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if items and items[-1] is Ellipsis:
+        items.pop()
+    while 0 < len(items) <= rank and isinstance(items[-1], slice) and items[-1] == slice(None):
+        items.pop()
+
+    def is_integer(item: Any) -> bool:
+        if isinstance(item, Array | np.ndarray | np.generic):
+            return jnp.issubdtype(item.dtype, np.integer)
+        return isinstance(item, int) and not isinstance(item, bool)
+
+    if len(items) > leading_rank or not all(isinstance(i, slice) or is_integer(i) for i in items):
+        raise IndexError(
+            "A Quantized takes integers, slices and integer arrays, on the leading axes that have "
+            f"no blocks. This one has {leading_rank} of those. For any other index, write "
+            "jaxcast.dequantize(q)[index]."
+        )
+    return tuple(items)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -130,9 +162,9 @@ class Quantized:
         where = format, axis, np.shape(data)
         arrays = [
             data,
-            _part("scale", scale, format.scale, *where),
-            _part("tensor_scale", tensor_scale, "float32", *where),
-            _part("zero_point", zero_point, format.element, *where),
+            _checked_part("scale", scale, format.scale, *where),
+            _checked_part("tensor_scale", tensor_scale, "float32", *where),
+            _checked_part("zero_point", zero_point, format.element, *where),
         ]
         self._fill((name_of(format), axis, value_dtype(parse_dtype(dtype))), arrays)
 
@@ -141,7 +173,8 @@ class Quantized:
         vars(self).update(zip(("format", "axis", "dtype"), static, strict=True))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        names = _ARRAYS[: 3 + getattr(self.format, "zero_point", False)]
+        has_zero_point = isinstance(self.format, ScaledFormat) and self.format.zero_point
+        names = _ARRAYS if has_zero_point else _ARRAYS[:-1]
         arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         return arrays, (self.format, self.axis, self.dtype)
 
@@ -166,11 +199,13 @@ class Quantized:
         return sum((count + 7) // 8 for count in bits)
 
     @property
+    @own_code
     def mT(self) -> Quantized:
         """The same values with the last two axes swapped, and the blocks with them."""
         format, axis = parse_scaled(self.format), self.axis
-        scalars = ["tensor_scale", *("scale", "zero_point") * (format.block is None)]
-        batch_rank = max(len(getattr(getattr(self, name), "shape", ())) for name in scalars)
+        per_block = _per_block_parts(self)
+        per_array = [part for name, part in _parts(self).items() if name not in per_block]
+        batch_rank = max((part.ndim for part in per_array), default=0)
         if self.ndim - batch_rank < 2:
             raise ValueError(
                 f"mT needs two axes that one tensor scale spans, but the shape is {self.shape}."
@@ -180,9 +215,76 @@ class Quantized:
         elif isinstance(format.block, tuple) and axis >= -2:
             *others, rows, columns = (*format.block, *[1] * (-1 - axis))
             format, axis = dataclasses.replace(format, block=(*others, columns, rows)), -1
-        present = (name for name in _ARRAYS if getattr(self, name) is not None)
-        arrays = {name: getattr(self, name).mT for name in present if name not in scalars}
-        return dataclasses.replace(self, format=format, axis=axis, **arrays)
+        swapped = {name: part.mT for name, part in per_block.items()}
+        return dataclasses.replace(self, data=self.data.mT, format=format, axis=axis, **swapped)
+
+    @own_code
+    def __getitem__(self, index: Any) -> Quantized:
+        """Picks a layer, an expert or an embedding's rows, and leaves them quantized.
+
+        Args:
+            index: Integers, slices and integer arrays, for the leading axes that have no blocks.
+
+        Returns:
+            The `Quantized` of `dequantize(q)[index]`.
+
+        >>> table = jaxcast.quantize(jnp.ones((100, 64)), "mxfp4")
+        >>> table[jnp.array([3, 7])]
+        Quantized(mxfp4, shape=(2, 64), axis=-1, dtype=float32, 4.25 bits per value)
+        """
+        leading_rank = _leading_rank(parse_scaled(self.format), self.axis, self.ndim)
+        items = _checked_index(index, leading_rank, self.ndim)
+        on_device = any(isinstance(item, Array) for item in items)
+
+        def picked(part: Any) -> Any:
+            if not part.ndim:
+                return part
+            if part.ndim < len(items):  # Each array of a batch gives its scale to all of its rows.
+                part = jnp.broadcast_to(at_rank(part, len(items)), self.shape[: len(items)])
+            return (jnp.asarray(part) if on_device else part)[items]
+
+        return jax.tree.map(picked, self)
+
+    # Python would otherwise iterate by indexing, and never stop: JAX clamps an index.
+    __iter__ = None
+
+    @own_code
+    def to_device(self, sharding: Any, /) -> Quantized:
+        """Moves the arrays to a device, or splits them among several.
+
+        Args:
+            sharding: A device, or the sharding that the dense array would have. `data` takes it.
+                Each other part follows it on the axes where the blocks divide among the shards,
+                and is replicated on the rest.
+
+        Returns:
+            The same values, there.
+
+        >>> device = jax.devices()[0]
+        >>> jaxcast.quantize(jnp.ones(32), "mxfp4").to_device(device).scale.devices() == {device}
+        True
+        """
+        if not isinstance(sharding, jax.NamedSharding | jax.P):
+            return jax.device_put(self, sharding)
+        data = jax.device_put(self.data, sharding)
+        is_named = isinstance(sharding, jax.NamedSharding)
+        mesh = sharding.mesh if is_named else jax.sharding.get_abstract_mesh()
+        spec = blocks_in(self).spec_of_scales(
+            self.shape, sharding.spec if is_named else sharding, mesh
+        )
+
+        def placed(part: Any) -> Array:
+            own = jax.P(*spec[: part.ndim])
+            return jax.device_put(part, sharding.update(spec=own) if is_named else own)
+
+        parts = {name: placed(part) for name, part in _parts(self).items()}
+        return dataclasses.replace(self, data=data, **parts)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError(
+            "A Quantized is not an array. jaxcast.dequantize(q) gives its values, and q.data its "
+            "elements without their scales."
+        )
 
     def __repr__(self) -> str:
         about = f"axis={self.axis}, dtype={self.dtype}"
@@ -199,3 +301,20 @@ class Quantized:
 
 
 _ARRAYS = "data", "scale", "tensor_scale", "zero_point"
+
+
+def _parts(q: Quantized) -> dict[str, Any]:
+    """The arrays beside `data` that the format has."""
+    return {name: getattr(q, name) for name in _ARRAYS[1:] if getattr(q, name) is not None}
+
+
+def _per_block_parts(q: Quantized) -> dict[str, Any]:
+    """Those of the parts that have an axis for each of the elements'."""
+    if parse_scaled(q.format).block is None:
+        return {}
+    return {name: part for name, part in _parts(q).items() if name != "tensor_scale"}
+
+
+def blocks_in(q: Quantized) -> Blocks:
+    """Where the blocks of `q` lie. With `block=None`, each array of a batch is one."""
+    return blocks_of(parse_scaled(q.format), q.axis, q.ndim - q.scale.ndim)

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from helpers import (
     assert_same,
+    cpu_mesh,
     normal,
 )
-from scaled_cases import AFFINE, COMMON, ROWS
+from scaled_cases import AFFINE, COMMON, ROWS, drawn, values_on_host
 
 from jaxcast import (
     Quantized,
+    ScaledFormat,
     dequantize,
     quantize,
     tree,
@@ -52,3 +54,72 @@ def test_trees():
     assert [name for name in params if isinstance(picked[name], Quantized)] == ["bias"]
     noisy = tree.quantize(params, ROWS, axis=0, rounding="stochastic", key=jax.random.key(0))
     assert (noisy["w"].data != noisy["v"].data).any()
+
+
+ROWS_TO_PICK = np.array([[2, 0], [-1, 2]])
+INDICES = [1, np.int32(-1), slice(None, None, -2), ROWS_TO_PICK, (1, ...), (0, slice(None))]
+INDICES += [(slice(1, None), 2), (ROWS_TO_PICK, ROWS_TO_PICK[0]), (2, slice(0, 0))]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("format", [*COMMON, "nvfp4"], ids=str)
+def test_indexing(format, batched):
+    q = drawn(format, (3, 4, 5, 20), batched=batched)
+    dense = values_on_host(q)
+    for index in INDICES:
+        assert q[index].format == q.format
+        assert_same(values_on_host(q[index]), dense[index])
+    layer, rows = jax.jit(lambda i, rows: (q[i], q[rows, i]))(2, ROWS_TO_PICK)
+    assert_same(values_on_host(layer), dense[2])
+    assert_same(values_on_host(rows), dense[ROWS_TO_PICK, 2])
+
+
+@pytest.mark.parametrize(
+    "index", [(0, 1), (..., 0), (slice(None), slice(32)), None, True, np.ones(4, bool), [0], 0.0]
+)
+def test_any_other_index_names_dequantize(index):
+    with pytest.raises(IndexError, match="dequantize"):
+        drawn("mxfp4", (4, 64))[index]
+
+
+def test_a_blocked_first_axis_takes_no_index():
+    for q in (drawn(ROWS, (4, 64), axis=0), drawn(COMMON[3], (4, 64))):
+        with pytest.raises(IndexError, match="dequantize"):
+            q[0]
+
+
+def test_is_neither_an_array_nor_iterable():
+    q = drawn("mxfp4", (4, 64))
+    for convert in (np.asarray, np.array, lambda q: np.ones(64) * q):
+        with pytest.raises(TypeError, match="dequantize"):
+            convert(q)
+    with pytest.raises(TypeError, match="not iterable"):
+        list(q)
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize(
+    ("format", "columns", "follows"),
+    [
+        ("nvfp4", 64, ("a", "b")),
+        ("nvfp4", 48, ("a", None)),
+        ("nvfp4", 56, ("a", None)),  # Its four scales would divide, but the blocks straddle.
+        (ROWS, 64, ("a", None)),
+        (AFFINE, 64, ("a", "b")),
+        (COMMON[3], 64, (None, "b")),
+        (ScaledFormat("int8"), 64, ()),
+    ],
+    ids=str,
+)
+def test_to_device(format, columns, follows, axis_type):
+    mesh, q = cpu_mesh(axis_type), drawn(format, (4, columns))
+    sharding = jax.NamedSharding(mesh, jax.P("a", "b"))
+    with jax.set_mesh(mesh):
+        by_spec = q.to_device(sharding.spec)
+    for moved in (q.to_device(sharding), by_spec):
+        assert moved.data.sharding == sharding
+        for part in jax.tree.leaves(moved)[1:]:
+            assert part.sharding == jax.NamedSharding(mesh, jax.P(*follows[: part.ndim]))
+        jax.tree.map(assert_same, moved, q)
+    if columns == 56:
+        assert_same(dequantize(by_spec), values_on_host(q))
