@@ -17,6 +17,7 @@ LAYERS = [
     "_bits",
     "_backends",
     "_cast",
+    "_jaxprs",
     "_scaled",
     "_layouts",
     "_diagnostics",

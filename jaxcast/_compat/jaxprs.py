@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -34,3 +35,59 @@ def stack_within_jaxpr(eqn: JaxprEqn) -> list[tuple[str, int]]:
     """The files and lines that made an equation, innermost first, up to its jaxpr's function."""
     stack = eqn.source_info.traceback
     return [(frame.file_name, frame.line_num) for frame in stack.frames] if stack else []
+
+
+def parts_of(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr without its constants, and those. Before jax 0.11 there are two classes of jaxpr."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
+    """A function of the jaxpr's constants and then of its inputs."""
+    bare, _ = parts_of(jaxpr)
+    return lambda constants, *inputs: jax.core.eval_jaxpr(bare, constants, *inputs)
+
+
+def is_array_type(aval: Any) -> bool:
+    """False for a Ref, a token, and a type that a user defined with `hijax`."""
+    return isinstance(aval, jax.core.ShapedArray)
+
+
+def is_ref_type(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def high_primitive(eqn: JaxprEqn) -> Any:
+    """The `hijax` object that an equation applies, or None."""
+    return eqn.params["_prim"] if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    """The primitive's name. `hijax` operations share one primitive, so their classes name them."""
+    high = high_primitive(eqn)
+    return eqn.primitive.name if high is None else type(high).__name__
+
+
+def params_of(eqn: JaxprEqn) -> dict[str, Any]:
+    high = high_primitive(eqn)
+    return eqn.params if high is None else high.params
+
+
+def expansion(eqn: JaxprEqn) -> Any:
+    """The jaxpr that a `hijax` operation stands for, from its flat operands to its flat results."""
+    high = high_primitive(eqn)
+
+    def expand(*operands: Any) -> list[Any]:
+        return high.out_tree.flatten_up_to(high.expand(*high.in_tree.unflatten(operands)))
+
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
+
+
+def has_side_effects(jaxpr: Any) -> bool:
+    """JAX counts the use of a named axis as an effect too, but that is harmless to repeat."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects)

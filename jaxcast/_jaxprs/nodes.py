@@ -1,0 +1,81 @@
+"""A jaxpr as a tree of nodes.
+
+JAX shares one jaxpr among all the calls of a jitted function. Here each call has nodes of its own,
+so a pass can decide differently for each layer of a model.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jaxcast._cast.scope import OWN_SCOPE
+from jaxcast._compat import jaxprs
+from jaxcast._jaxprs.primitives import bodies_of, kind_of
+
+
+class Body:
+    """A jaxpr that lies inside the node `outer`, or is the whole program."""
+
+    def __init__(self, jaxpr: Any, outer: Node | None = None) -> None:
+        self.jaxpr, self.constants = jaxprs.parts_of(jaxpr)
+        self.nodes = [Node(eqn, outer) for eqn in self.jaxpr.eqns]
+
+    def walk(self, *, into_own: bool = False) -> Iterator[Node]:
+        """Every node, at any depth and in order. By default, jaxcast's own calls stay closed."""
+        for node in self.nodes:
+            yield node
+            if into_own or not node.is_own:
+                yield from node.walk(into_own=into_own)
+
+
+class Node:
+    """An equation at one place in the program."""
+
+    def __init__(self, eqn: JaxprEqn, outer: Node | None) -> None:
+        self.eqn, self.outer = eqn, outer
+        self.name, self.kind = jaxprs.name_of(eqn), kind_of(eqn)
+        #: Its scopes and transformations, outermost first, each with whether it is a scope.
+        self.names: list[tuple[bool, str]] = jaxprs.names_around(eqn)
+        if outer is not None:
+            self.names = outer.names + self.names
+        #: Whether one of jaxcast's calls made it.
+        self.is_own = (True, OWN_SCOPE) in self.names
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return jaxprs.params_of(self.eqn)
+
+    @property
+    def operand_types(self) -> list[Any]:
+        return [var.aval for var in self.eqn.invars]
+
+    @property
+    def result_types(self) -> list[Any]:
+        return [var.aval for var in self.eqn.outvars]
+
+    @property
+    def is_backward(self) -> bool:
+        return (False, "transpose") in self.names
+
+    @functools.cached_property
+    def bodies(self) -> list[Body]:
+        return [Body(jaxpr, self) for jaxpr in bodies_of(self.eqn)]
+
+    def walk(self, *, into_own: bool = False) -> Iterator[Node]:
+        """The nodes inside this one."""
+        for body in self.bodies:
+            yield from body.walk(into_own=into_own)
+
+    def enclosing(self) -> list[Node]:
+        """The nodes that this one lies inside, outermost first."""
+        return [] if self.outer is None else [*self.outer.enclosing(), self.outer]
+
+    def bind(self, operands: Sequence[Any], **changes: Any) -> list[Any]:
+        """Runs the equation, with any changes to its parameters."""
+        primitive = self.eqn.primitive
+        results = primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params | changes))
+        return list(results) if primitive.multiple_results else [results]

@@ -1,0 +1,165 @@
+"""All that jaxcast knows of JAX's primitives. Any other counts as opaque."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import primitives as exported
+
+from jaxcast._compat import jaxprs
+
+
+class Kind(enum.Enum):
+    """What lies inside an equation."""
+
+    #: Nothing: it is one operation, whose meaning is known.
+    SIMPLE = enum.auto()
+    #: A body that runs once, on the equation's operands.
+    CALL = enum.auto()
+    REMAT = enum.auto()
+    SHARD_MAP = enum.auto()
+    CUSTOM_JVP = enum.auto()
+    CUSTOM_VJP = enum.auto()
+    #: A `hijax` operation. Its body runs once, and it has its own rules for transformations.
+    HIGH = enum.auto()
+    SCAN = enum.auto()
+    WHILE = enum.auto()
+    COND = enum.auto()
+    #: Bodies that can be read, but not replaced.
+    SEALED = enum.auto()
+    #: Code that cannot even be read.
+    OPAQUE = enum.auto()
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: The names in CamelCase are those of `hijax` classes, which JAX's upgrade flags turn on.
+WITH_BODIES = {
+    **dict.fromkeys(_names("jit call closed_call eval_jaxpr composite"), Kind.CALL),
+    **dict.fromkeys(_names("remat_opt OptRemat"), Kind.CALL),
+    **dict.fromkeys(_names("remat2 RematTraced"), Kind.REMAT),
+    **dict.fromkeys(_names("custom_jvp_call CustomJVPTraced"), Kind.CUSTOM_JVP),
+    **dict.fromkeys(_names("custom_vjp_call CustomVJPTraced"), Kind.CUSTOM_VJP),
+    "shard_map": Kind.SHARD_MAP,
+    "scan": Kind.SCAN,
+    "while": Kind.WHILE,
+    "cond": Kind.COND,
+    **dict.fromkeys(
+        _names("""
+            reduce reduce_window select_and_scatter scatter scatter-add scatter-sub scatter-mul
+            scatter-min scatter-max custom_linear_solve linear_call custom_vmap_call
+            custom_jvp_call_jaxpr custom_partitioning compute_on xla_metadata_call cudnn_fusion
+            run_state run_scoped pallas_call core_map mpmd_map jaxpr_call Scan3
+        """),
+        Kind.SEALED,
+    ),
+}
+
+#: Foreign code, rules that are yet to be traced, and fused products that no recipe describes.
+_OPAQUE = _names("""
+    ffi_call call_exported pure_callback io_callback custom_lin call_hi_primitive_linearized
+    scaled_dot dot_general_ext
+""")
+
+PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
+
+CASTS = _names("convert_element_type reduce_precision jaxcast_astype")
+
+#: These give their operand back, and change only what JAX knows about it.
+IDENTITIES = _names("""
+    copy name CheckpointName CheckpointNameFwd stop_gradient xla_metadata_value stage
+""")
+
+#: Each result of these is the operand at the same position.
+PAIRWISE = _names("optimization_barrier device_put")
+
+#: For each primitive that only moves values, which operands hold them. The others hold indices.
+MOVES = {
+    **dict.fromkeys(
+        IDENTITIES
+        | _names("""
+            reshape transpose squeeze broadcast_in_dim tile rev slice dynamic_slice split unstack
+            gather sharding_constraint reshard layout_constraint relayout pvary preduced pbroadcast
+            reduced_vary_cast reduced_vary_cast_p ppermute all_to_all all_gather
+            all_gather_invariant all_gather_reduced PrimalLeftTangentRight
+        """),
+        slice(0, 1),
+    ),
+    **dict.fromkeys(PAIRWISE | _names("concatenate stack pad"), slice(None)),
+    "dynamic_update_slice": slice(0, 2),
+    "select_n": slice(1, None),
+}
+
+#: Each element of the result depends on the operands' elements at its own place alone.
+ELEMENTWISE = CASTS | _names("""
+    add add_any sub mul div rem neg abs sign max min clamp floor ceil round nextafter fma fmuladd
+    square sqrt rsqrt cbrt pow integer_pow exp exp2 expm1 exp2m1 log log2 log1p log2p1 logistic
+    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma
+    digamma real imag complex conj one_minus_square
+""")
+
+#: These fold their operand over its `axes`.
+REDUCTIONS = _names("reduce_sum reduce_prod reduce_max reduce_min")
+
+#: JAX's simple primitives that it does not export, and that no other table here names.
+_UNEXPORTED = _names("""
+    accum_grad_in_ref addupdate after_all all_gather_done all_gather_reduced_start
+    all_gather_start all_to_all_done all_to_all_start check cholesky_update create_linear dce_sink
+    debug_callback debug_print dim_as_value dimension_size empty empty_ref free_ref freeze
+    from_edtype geqp3 geqrf get inspect_sharding iota_2x32_shape lu_pivots_to_permutation new_ref
+    ormqr pbroadcast_dynamic philox2x32 philox4x32 pin platform_index pmax_scatter pmin_scatter
+    ppermute_done ppermute_start precv psend psum_done psum_invariant psum_invariant_start
+    ragged_all_to_all random_clone random_gamma_grad random_poisson random_unwrap random_wrap
+    reduce_scatter reduce_scatter_done reduce_scatter_start shape_assertion swap symmetric_product
+    threefry4x32 tie to_edtype unpin unreachable unreduced_pmax unreduced_pmin unreduced_psum
+    unreduced_reduce_scatter vary_unreduced_cast vary_unreduced_cast_p zeros_like
+""")
+
+_EXPORTED = frozenset(
+    value.name
+    for module in (exported, lax, lax.linalg)
+    for value in vars(module).values()
+    if isinstance(value, Primitive)
+)
+_SIMPLE = _EXPORTED.union(_UNEXPORTED, PRODUCTS, MOVES, ELEMENTWISE) - _OPAQUE
+
+
+def kind_of(eqn: JaxprEqn) -> Kind:
+    name = jaxprs.name_of(eqn)
+    if name in WITH_BODIES:
+        return WITH_BODIES[name]
+    if any(True for _ in jaxprs_in_params(eqn.params)):
+        return Kind.SEALED
+    if name in _SIMPLE or name.startswith("jaxcast_"):
+        return Kind.SIMPLE
+    avals = (var.aval for var in (*eqn.invars, *eqn.outvars))
+    if jaxprs.high_primitive(eqn) is not None and all(map(jaxprs.is_array_type, avals)):
+        return Kind.HIGH
+    return Kind.OPAQUE
+
+
+def bodies_of(eqn: JaxprEqn) -> list[Any]:
+    """The jaxprs inside an equation. A `while` has its test first, and then its step."""
+    name, params = jaxprs.name_of(eqn), jaxprs.params_of(eqn)
+    if kind_of(eqn) in (Kind.SIMPLE, Kind.OPAQUE):
+        return []
+    if name == "while":
+        return [params["cond_jaxpr"], params["body_jaxpr"]]
+    if jaxprs.high_primitive(eqn) is not None and "jaxpr" not in params:
+        return [jaxprs.expansion(eqn)]
+    groups = (value if isinstance(value, tuple) else [value] for value in params.values())
+    return [value for group in groups for value in group if jaxprs.is_jaxpr(value)]
+
+
+def plain_cast(eqn: JaxprEqn) -> tuple[Any, Any] | None:
+    """The source and target dtypes, if this is one of JAX's own casts and it changes the dtype."""
+    if eqn.primitive is not exported.convert_element_type_p:
+        return None
+    operand: Any = eqn.invars[0].aval
+    source, target = operand.dtype, eqn.params["new_dtype"]
+    return None if source == target else (source, target)
