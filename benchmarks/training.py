@@ -13,8 +13,8 @@ from timing import jitted, race, table, values
 from whole import compile_seconds
 
 import jaxcast
-from jaxcast._products.layer import MIXER
 from jaxcast._products.recipes import NAMED
+from jaxcast._products.rounding import HADAMARD
 
 MATRIX = ((1,), (0,)), ((), ())
 
@@ -37,7 +37,7 @@ def plain_dot(recipe: jaxcast.Recipe, x: jax.Array, w: jax.Array, key: jax.Array
     a, b, c = recipe.activations, recipe.weights, recipe.gradients
 
     def mixed(x: jax.Array) -> jax.Array:
-        return (x.reshape(-1, 16) @ MIXER.T).reshape(x.shape) if recipe.hadamard else x
+        return (x.reshape(-1, 16) @ HADAMARD.T).reshape(x.shape) if recipe.hadamard else x
 
     def backward(kept: Any, g: jax.Array) -> tuple[Any, ...]:
         x, w, key = kept

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -18,8 +19,8 @@ from jaxcast._products.recipes import any_format, rounded
 
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError(
-        "jaxcast.dot_general with a recipe, and round_gradient, round gradients, so they have no "
-        "forward-mode derivative. Use jax.grad, jax.vjp or jax.jacrev."
+        "A product under a recipe or in float16 rounds its gradients, as round_gradient does, so "
+        "it has no forward-mode derivative. Use jax.grad, jax.vjp or jax.jacrev."
     )
 
 
@@ -40,6 +41,13 @@ def reverse_only(x: Array) -> Array:
 
 
 reverse_only.defjvp(lambda primals, tangents: (primals[0], _transposable_p.bind(*tangents)))
+
+
+def with_derivative_of(model: Callable[..., Array], exact: Callable[..., Array]) -> Any:
+    """A function with the values of `exact`, and the derivatives of `model` to any order."""
+    function = jax.custom_jvp(exact)
+    function.defjvp(lambda args, tangents: (function(*args), jax.jvp(model, args, tangents)[1]))
+    return function
 
 
 @own_code

@@ -89,14 +89,11 @@ NAMED = {
 }
 
 
-def recipe_of(recipe: Any, key: Any) -> Recipe:
-    """A recipe from its name or itself, which has a key if it needs one."""
-    if not isinstance(recipe, Recipe):
-        check_name("recipe", recipe, NAMED)
-        recipe = NAMED[recipe]
-    if needs_key(recipe) and key is None:
-        raise ValueError(
-            "This recipe rounds gradients stochastically, so it needs a key. Pass key=, with a new "
-            "one for each layer and step."
-        )
-    return recipe
+def recipe_of(recipe: Any, key: Any = ...) -> Recipe:
+    """A recipe from its name or itself."""
+    if key is None and needs_key(recipe_of(recipe)):
+        raise ValueError("This recipe rounds gradients stochastically, so it needs a key.")
+    if isinstance(recipe, Recipe):
+        return recipe
+    check_name("recipe", recipe, NAMED)
+    return NAMED[recipe]

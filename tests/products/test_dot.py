@@ -9,9 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scaled_model as model
 from helpers import assert_same, cpu_mesh, normal
 from jax import lax
+from product_model import (
+    E4M3,
+    FP4,
+    KEY,
+    MATRIX,
+    RECIPES,
+    ROWS,
+    STACK,
+    assert_close,
+    modelled,
+    operands,
+    products,
+)
 
 from jaxcast import (
     Recipe,
@@ -23,67 +35,6 @@ from jaxcast import (
     round_gradient,
     round_to,
 )
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-E4M3, FP4, KEY = "float8_e4m3fn", "float4_e2m1fn", np.uint32([1, 2])
-MATRIX, STACK = (((1,), (0,)), ((), ())), (((2,), (1,)), ((0,), (0,)))
-MX, ROWS = ScaledFormat(E4M3, 32, scale="float8_e8m0fnu"), ScaledFormat("int8", -1)
-NV = ScaledFormat(FP4, 16, scale=E4M3, tensor_scale=True)
-TILED = dataclasses.replace(NV, block=(16, 16))
-#: As the manual gives them.
-RECIPES = {
-    "int8": Recipe(ROWS, ROWS, None),
-    "fp8": Recipe(ScaledFormat(E4M3), ScaledFormat(E4M3), ScaledFormat("float8_e5m2")),
-    "fp8_blockwise": Recipe(*(ScaledFormat(E4M3, n) for n in (128, (128, 128), 128))),
-    "mxfp8": Recipe(MX, MX, MX, scale_rounding="up"),
-    "nvfp4": Recipe(NV, TILED, NV, stochastic_gradients=True, hadamard=True),
-    "nearest": Recipe(NV, TILED, NV, hadamard=True),
-    "odd": Recipe(ScaledFormat("uint4", (2, 8), zero_point=True), ROWS, "float8_e5m2"),
-}
-
-
-def products(function, x, w, g):
-    y, pullback = jax.vjp(function, x, w)
-    return y, *pullback(g)
-
-
-def assert_close(got, want, tolerance=1e-5):
-    for a, b in zip(got, want, strict=True):
-        a, b = np.asarray(a, float), np.asarray(b, float)
-        np.testing.assert_allclose(
-            a, b, atol=tolerance * np.abs(b).max(initial=0), rtol=0, strict=True
-        )
-
-
-def modelled(recipe, x, w, g):
-    def q(x, format):
-        """With blocks along the last axis."""
-        if not isinstance(format, ScaledFormat):
-            return (x if format is None else x.astype(format)).astype(float)
-        parts = model.scales(x, format, -1, recipe.scale_rounding)
-        return model.values(model.elements(x, format, -1, parts), format, -1, parts, "float64")
-
-    def mixed(x):
-        if not recipe.hadamard:
-            return x
-        sylvester = [[(-1) ** (i & j).bit_count() for j in range(16)] for i in range(16)]
-        signs = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
-        groups = np.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 16)]).reshape(*x.shape[:2], -1, 16)
-        return (groups * signs @ np.transpose(sylvester) / 4).reshape(*x.shape[:2], -1).astype("f4")
-
-    a, b, c = recipe.activations, recipe.weights, recipe.gradients
-    return (
-        q(x, a) @ q(w.mT, b).mT,
-        q(g, c) @ q(w, b).mT,
-        q(mixed(x.mT), a) @ q(mixed(g.mT), c).mT,
-    )
-
-
-def operands(m, k, n, batch=(2,)):
-    """Multiples of 2**-10, so that the Hadamard transform is exact in any order."""
-    shapes = (m, k), (k, n), (m, n)
-    return [np.round(normal(*batch, *s, seed=i) ** 3 * 1024) / 1024 for i, s in enumerate(shapes)]
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -285,7 +236,7 @@ FP8_DOT = functools.partial(dot_general, rhs=X, dimension_numbers=MATRIX, recipe
     ("call", "words"),
     [
         (lambda: FP8_DOT(X, recipe="fp4"), "Unknown recipe.*'nvfp4'"),
-        (lambda: FP8_DOT(X, recipe="nvfp4"), "needs a key"),
+        (lambda: jax.grad(lambda x: FP8_DOT(x, recipe="nvfp4").sum())(X), "needs a key"),
         (lambda: FP8_DOT(X.astype(int)), "floating-point array"),
         (lambda: FP8_DOT(quantize(X, ROWS)), "Only rhs"),
         (lambda: jax.jvp(FP8_DOT, [X], [X]), "no forward-mode derivative"),
