@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jaxcast._formats.errors import cast_error
-from jaxcast._formats.formats import BOOL, Float, Integer, format_of
+from jaxcast._formats.formats import BOOL, GRIDS, Float, Format, Integer, format_of
 from jaxcast._formats.modes import (
     Overflow,
     Rounding,
@@ -59,7 +59,7 @@ def astype(
     array([ -3,   2, 127], dtype=int8)
     """
     x, dtype = np.asarray(x), np.dtype(dtype)
-    source, target = format_of(x.dtype), format_of(dtype)
+    source, target = _format(x.dtype), _format(dtype)
     rounding, overflow = resolve(target, rounding, overflow)
     overflow = overflow or default_overflow(source, target)
     check_complex(x.dtype, dtype, rounding)
@@ -99,8 +99,13 @@ def astype(
         return results[0].astype(dtype).reshape(x.shape)  # exact: each is a value of dtype
 
 
+def _format(dtype: np.dtype[Any]) -> Format:
+    """NumPy holds the newer floats whether the installed JAX does or not."""
+    return GRIDS.get(dtype.name) or format_of(dtype)
+
+
 def _exact(x: _Array) -> _Exact:
-    source = format_of(x.dtype)
+    source = _format(x.dtype)
     if isinstance(source, Integer):
         wide = x.astype(np.int64 if source.signed else np.uint64)
         never = np.zeros(x.shape, bool)
@@ -174,7 +179,7 @@ def _to_float(
 ) -> tuple[_Array, _Array]:
     """The results as float64, and which were out of range."""
     info = ml_dtypes.finfo(dtype)
-    largest, smallest = float(info.max), float(info.smallest_normal)
+    largest = float(info.max)
     # What the type makes of infinity: infinity, NaN or its maximum.
     nonfinite = abs(float(np.array(np.inf).astype(dtype)))
     has_nan = np.isnan(float(np.array(np.nan).astype(dtype)))
@@ -192,12 +197,13 @@ def _to_float(
     outside = too_large | (value.is_inf & (nonfinite != np.inf))
     result = np.where(value.negative, -magnitude, magnitude)
 
-    if float(info.min) > 0:  # no sign and no zero
-        too_low = (value.negative | (value.significand == 0)) & ~value.is_nan
-        too_low &= value.negative | ~value.is_inf
-        result = np.maximum(result, smallest)
+    lowest = float(info.min)
+    if lowest >= 0:  # The type has no sign. If it has no zero either, zero is too low as well.
+        is_zero = (value.significand == 0) & ~value.is_inf & ~value.is_nan
+        too_low = np.where(is_zero, lowest > 0, value.negative & ~value.is_nan)
+        result = np.maximum(np.abs(result), lowest)
         saturates = np.where(value.is_inf, overflow == "saturate", overflow != "nonfinite")
-        result = np.where(too_low, np.where(saturates, smallest, np.nan), result)
+        result = np.where(too_low, np.where(saturates, lowest, np.nan), result)
         outside |= too_low
 
     result[value.is_nan] = np.nan if has_nan else 0

@@ -14,6 +14,8 @@ from jaxcast._selfcheck import samples
 
 NAMES = list(FORMATS)
 FLOATS = [name for name in NAMES if isinstance(FORMATS[name], Float)]
+#: The floats that only the newest JAX stores. On an older one, this is empty.
+NEWER = [name for name in ("float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu") if name in FORMATS]
 INTEGERS = [name for name in NAMES if "int" in name]
 
 

@@ -15,7 +15,8 @@ from jaxcast._formats.formats import FORMATS, GRIDS
 from jaxcast._formats.modes import ROUNDINGS
 from jaxcast._selfcheck import samples
 
-E8M0 = "float8_e8m0fnu"
+E8M0, E5M3 = "float8_e8m0fnu", "float8_e5m3fnu"
+WITHOUT_NAN = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"
 
 
 def numpy_cast(x, dtype):
@@ -41,7 +42,7 @@ def test_floats_agree_with_numpy_and_ml_dtypes(target):
     for source in NAMES:
         x = hard(source)
         wide = x if FORMATS[source].precision > 24 else numpy_cast(x, np.float32)  # exact
-        defined = ~np.isnan(wide) | (target != "float4_e2m1fn")
+        defined = ~np.isnan(wide) | (target not in WITHOUT_NAN)
         assert_same(reference.astype(x[defined], target), numpy_cast(wide[defined], target))
 
 
@@ -84,11 +85,13 @@ def by_fractions(value, target, rounding, overflow, noise):
     info = ml_dtypes.finfo(target)
     if target == E8M0 and exact <= 0:
         return math.nan if overflow == "nonfinite" else 2.0**-127
+    if target == E5M3 and exact <= 0:
+        return math.nan if overflow == "nonfinite" and exact < 0 else 0.0
     size = abs(round_fraction(exact, step_at(exact, info.nmant, info.minexp), rounding, noise))
     if size > Fraction(float(info.max)):
         inward = rounding in ("toward_zero", "to_odd", "down" if exact > 0 else "up")
         size = float(info.max)
-        if overflow == "nonfinite" and not inward and target != "float4_e2m1fn":
+        if overflow == "nonfinite" and not inward and target not in WITHOUT_NAN:
             size = math.nan if "fn" in target else math.inf
     return max(float(size), 2.0**-127) if target == E8M0 else math.copysign(size, value)
 
@@ -134,6 +137,10 @@ INF, NAN = math.inf, math.nan
         ("float4_e2m1fn", "nonfinite", [6, -6, 0]),
         (E8M0, "saturate", [2.0**127, 2.0**-127, NAN]),
         (E8M0, "saturate_keep_inf", [NAN, NAN, NAN]),
+        (E5M3, "nonfinite", [NAN, NAN, NAN]),
+        (E5M3, "saturate", [114688, 0, NAN]),
+        (E5M3, "saturate_keep_inf", [NAN, NAN, NAN]),
+        ("float6_e2m3fn", "nonfinite", [7.5, -7.5, 0]),
         ("int8", "saturate_keep_inf", [127, -128, 0]),
         ("int8", "wrap", [0, 0, 0]),
         ("bool", "raise", [True, True, True]),
@@ -142,7 +149,8 @@ INF, NAN = math.inf, math.nan
 @pytest.mark.parametrize("rounding", ["nearest_even", "toward_zero"])
 def test_special_values(target, overflow, want, rounding):
     got = reference.astype(np.array([INF, -INF, NAN]), target, rounding=rounding, overflow=overflow)
-    assert_same(got, np.array(want, target))
+    assert got.dtype == target  # The reference has the newer floats on any JAX.
+    assert_same(numpy_cast(got, float), numpy_cast(np.array(want, target), float))
 
 
 def test_raise():

@@ -73,14 +73,18 @@ class Fields:
     @functools.cached_property
     def is_zero(self) -> Array:
         format = self.format
-        if isinstance(format, Integer) or format.specials == "fnuz":
-            return self.lanes == 0
-        if not format.has_zero:
+        if isinstance(format, Float) and not format.has_zero:
             return self._never
+        if isinstance(format, Integer) or not format.has_negative_zero:
+            return self.lanes == 0
         # LLVM turns `magnitude == 0` into a float comparison, which takes subnormals for zero,
         # when it can see a float behind the code. It does not see through this carry.
         carried = self.magnitude + constant(self.magnitude, format.magnitude_mask)
         return carried & constant(carried, format.sign_bit) == 0
+
+    def is_below(self, target: Float) -> Array:
+        """Whether each value lies below the range of a format that has no sign, however near."""
+        return self.negative & ~self.is_zero if target.has_zero else self.negative | self.is_zero
 
     @functools.cached_property
     def exact(self) -> Exact:

@@ -38,9 +38,8 @@ def finish(code: Array, x: Fields, cast: Cast) -> Array:
     source, target = cast.source, cast.target
     assert isinstance(target, Float)
     if not target.signed:
-        # Zero and the negatives lie below the range.
         below = target.nan_code if cast.overflow == "nonfinite" else 0
-        code = select(x.negative | x.is_zero, below, code)
+        code = select(x.is_below(target), below, code)
         if cast.overflow == "saturate_keep_inf":
             code = select(x.negative & x.is_inf, target.nan_code, code)
     # The sign of a NaN is free, so it can go on last. LLVM vectorises that order better.

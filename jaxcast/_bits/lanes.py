@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast import _compat
-from jaxcast._formats.formats import BOOL, Float, Format, Integer
+from jaxcast._formats.formats import BOOL, FLOAT32, Float, Format, Integer
 
 #: A lane, or a constant that stands for one.
 Lane = Array | int
@@ -119,6 +119,8 @@ def load(x: Array, format: Format, platform: str = "other") -> Array:
     if isinstance(format, Float):
         if format.bits >= 8:
             return view(x, integer_dtype(format.bits))
+        if format.bits == 6:
+            return _float6_code(x, format)
         is_small = isinstance(x.size, int) and x.size <= 2**16
         if platform == "cpu" and is_small and not _compat.SMALL_LOOPS_BITCAST_FLOAT4:
             return _float4_code(x)
@@ -140,6 +142,34 @@ def _float4_code(x: Array) -> Array:
     return resize((half >> 9) & 7 | (half >> 12) & 8, 8)
 
 
+def _float6_code(x: Array, format: Float) -> Array:
+    """A 6-bit float has no bitcast. So read its code off its value, which float32 holds."""
+    # Without a barrier, XLA's GPU compiler would cancel a narrowing convert against this one.
+    x = lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
+    wide = unsigned(x.astype(np.float32))
+    magnitude, first_binade = wide & FLOAT32.magnitude_mask, 2.0**format.min_exponent
+    # Lifted into the first binade, a subnormal has its mantissa in place, under a field 1 too high.
+    lifted = unsigned(as_float(magnitude, FLOAT32) + first_binade) - (1 << FLOAT32.mantissa_bits)
+    magnitude = select(magnitude < FLOAT32.floor_code(first_binade), lifted, magnitude)
+    magnitude -= (FLOAT32.bias - format.bias) << FLOAT32.mantissa_bits
+    code = magnitude >> (FLOAT32.mantissa_bits - format.mantissa_bits)
+    return resize(code | (wide >> 31) * format.sign_bit, 8)
+
+
+def _float6_value(code: Array, format: Float) -> Array:
+    """The reverse of `_float6_code`. XLA's convert is right for values that need no rounding."""
+    code = resize(code, 32)
+    magnitude = code & format.magnitude_mask
+    wide = magnitude << (FLOAT32.mantissa_bits - format.mantissa_bits)
+    wide += (FLOAT32.bias - format.bias) << FLOAT32.mantissa_bits
+    subnormal = unsigned(as_value(magnitude, FLOAT32) * 2.0**format.step_exponent)
+    wide = select(magnitude < 1 << format.mantissa_bits, subnormal, wide)
+    value = as_float(wide | code >> (format.bits - 1) << 31, FLOAT32)
+    if _compat.may_be_embedded(value):
+        value = lax.optimization_barrier(value)  # This keeps the result from being folded.
+    return lax.convert_element_type(value, np.dtype(format.name))
+
+
 def _from_whole_bytes(x: Array) -> Array:
     """Widens 2-bit integers to 8 bits, by shifting each to the top of its byte and back."""
     *rows, length = x.shape
@@ -156,5 +186,7 @@ def store(lanes: Array, format: Format) -> Array:
     """The array that holds these lanes, each of which must fit the format."""
     if isinstance(format, Integer):
         return lax.convert_element_type(lanes, np.dtype(format.name))
+    if format.bits == 6:
+        return _float6_value(lanes, format)
     # Narrowing to 4 bits by bitcast instead trips XLA's constant folder.
     return as_float(lanes, format)

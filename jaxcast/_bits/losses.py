@@ -51,9 +51,10 @@ def _to_float(
     code = float_code(x.exact, target, x.format, rounding, noise)
     unrounded, _ = on_float_grid(x.exact, target, x.format)
     overflow = select(x.is_inf, not target.has_inf, code > constant(code, target.max_code))
+    to_zero = (code == 0) & target.has_zero
     if not target.signed:
-        overflow |= x.negative | x.is_zero
-    return overflow, (code == 0) & target.has_zero, unrounded.inexact & ~x.is_inf
+        overflow, to_zero = overflow | x.is_below(target), to_zero & ~x.negative
+    return overflow, to_zero, unrounded.inexact & ~x.is_inf
 
 
 def _to_integer(

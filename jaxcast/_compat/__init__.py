@@ -28,6 +28,10 @@ INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else 
 #: Whether XLA's CPU code for a small loop can hold a bitcast from a 4-bit float.
 SMALL_LOOPS_BITCAST_FLOAT4 = jax.__version_info__ >= (0, 12)
 
+#: The first jax that computes with the 6-bit floats and float8_e5m3fnu. Earlier ones name them.
+FIRST_WITH_NEWER_FLOATS = "0.12.2"
+HAS_NEWER_FLOATS = jax.__version_info__ >= (0, 12, 2)
+
 _CPU_FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
 
 
@@ -148,6 +152,14 @@ def unfolded(x: Array, platform: str, is_constant: bool) -> Array:
     is_free = platform == "cpu" and _CPU_FUSES_ACROSS_BARRIERS
     is_large = isinstance(x.size, int) and x.size > 1024
     return lax.optimization_barrier(x) if is_large and (is_constant or is_free) else x
+
+
+def may_be_embedded(x: Any) -> bool:
+    """Whether an array is small enough to become a constant in the compiled program.
+
+    XLA's CPU compiler crashes on a program that keeps such a constant of 6-bit floats.
+    """
+    return isinstance(x.size, int) and x.size <= 1024
 
 
 def primitive(

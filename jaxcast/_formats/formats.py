@@ -1,4 +1,4 @@
-"""Number formats, as data. A new format is one row of `FORMATS`."""
+"""Number formats, as data. A new format is one row of `_ROWS`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names below)
 import numpy as np
+
+from jaxcast import _compat
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -25,6 +27,7 @@ class Float:
     fn       the top code is NaN
     fnuz     the code of -0 is NaN
     fnu      the top code is NaN; there is no sign, zero or subnormal
+    positive the top code is NaN; there is no sign, but there are zero and subnormals
     none     every code is a number
     ======== ============================================================
     """
@@ -33,14 +36,14 @@ class Float:
     exponent_bits: int
     mantissa_bits: int
     bias: int
-    specials: Literal["ieee", "fn", "fnuz", "fnu", "none"]
+    specials: Literal["ieee", "fn", "fnuz", "fnu", "positive", "none"]
 
     def __repr__(self) -> str:
         return self.name
 
     @property
     def signed(self) -> bool:
-        return self.specials != "fnu"
+        return self.specials not in ("fnu", "positive")
 
     @property
     def has_zero(self) -> bool:
@@ -48,7 +51,7 @@ class Float:
 
     @property
     def has_negative_zero(self) -> bool:
-        return self.specials not in ("fnu", "fnuz")
+        return self.signed and self.specials != "fnuz"
 
     @property
     def has_inf(self) -> bool:
@@ -77,7 +80,7 @@ class Float:
     @property
     def max_code(self) -> int:
         """The code of the largest finite value. The next is infinity or NaN, if any."""
-        reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1, "fnu": 1}
+        reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1, "fnu": 1, "positive": 1}
         return self.magnitude_mask - reserved.get(self.specials, 0)
 
     @property
@@ -205,13 +208,18 @@ _ROWS: list[Format] = [
     FLOAT64,
 ]
 
-#: The real formats that an array can hold, by name.
-FORMATS: dict[str, Format] = {row.name: row for row in _ROWS}
+_NEWER_ROWS: list[Float] = [
+    Float("float6_e2m3fn", 2, 3, 1, "none"),
+    Float("float6_e3m2fn", 3, 2, 3, "none"),
+    Float("float8_e5m3fnu", 5, 3, 15, "positive"),
+]
 
-#: Formats that XLA cannot store. Values can still be rounded onto their grids.
-GRIDS: dict[str, Float] = {
-    "float6_e2m3fn": Float("float6_e2m3fn", 2, 3, 1, "none"),
-    "float6_e3m2fn": Float("float6_e3m2fn", 3, 2, 3, "none"),
+#: Formats that the installed JAX cannot store. Values can still be rounded onto their grids.
+GRIDS: dict[str, Float] = {} if _compat.HAS_NEWER_FLOATS else {row.name: row for row in _NEWER_ROWS}
+
+#: The real formats that an array can hold, by name.
+FORMATS: dict[str, Format] = {
+    row.name: row for row in (*_ROWS, *_NEWER_ROWS) if row.name not in GRIDS
 }
 
 #: Every supported dtype, with its format or the format of its two parts.
@@ -229,11 +237,12 @@ _NICKNAMES: dict[str, list[str]] = {
     "bf16": ["bfloat16"],
     "e4m3": ["float8_e4m3fn"],  # not float8_e4m3, which no hardware has
     "e8m0": ["float8_e8m0fnu"],
+    "e5m3": ["float8_e5m3fnu"],
     "e2m1": ["float4_e2m1fn"],
     "e2m3": ["float6_e2m3fn"],
     "e3m2": ["float6_e3m2fn"],
     **{f"{short}4": ["float4_e2m1fn"] for short in ("fp", "float")},
-    **{f"{short}6": list(GRIDS) for short in ("fp", "float")},
+    **{f"{short}6": ["float6_e2m3fn", "float6_e3m2fn"] for short in ("fp", "float")},
     **{f"{short}8": ["float8_e4m3fn", "float8_e5m2"] for short in ("fp", "float")},
     "mxfp8": ["mxfp8_e4m3", "mxfp8_e5m2"],
     "mxfp6": ["mxfp6_e2m3", "mxfp6_e3m2"],
@@ -261,7 +270,10 @@ def unsupported(dtype: Any) -> TypeError:
     """The error for a dtype, or a name of one, that no cast takes."""
     name, hint = str(dtype), nickname_hint(dtype)
     if name in GRIDS:
-        cure = f"XLA cannot store it, but jaxcast.round_to(x, '{dtype}') gives its values"
+        cure = (
+            f"that needs jax {_compat.FIRST_WITH_NEWER_FLOATS} or later. On this version, "
+            f"jaxcast.round_to(x, '{dtype}') gives its values"
+        )
     elif has_scaled_prefix(name):
         cure = f"it is for jaxcast.quantize; {hint}" if hint else "it is for jaxcast.quantize"
     elif name.startswith("key<"):

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxcast import _compat
 from jaxcast._formats.formats import (
     FLOAT32,
     FORMATS,
+    GRIDS,
     Float,
     FloatFormat,
     Format,
@@ -31,7 +33,7 @@ class ScaledFormat:
 
     Args:
         element: An integer or signed float dtype of up to 16 bits. For `fake_quantize`, also a
-            6-bit float or a `FloatFormat`.
+            `FloatFormat`, or a 6-bit float on any JAX.
         block: None for the whole array. A number for that many along the axis, or -1 for all of
             it. A tuple for one such size on each of the axes that end there.
         scale: "float32", "bfloat16", "float16", "float8_e4m3fn" or "float8_e8m0fnu".
@@ -127,12 +129,13 @@ _NAMES = {format: name for name, format in NAMED.items()}
 
 def storable(format: ScaledFormat) -> ScaledFormat:
     """Checks that an array can hold the elements."""
-    if format.element not in FORMATS:
-        raise ValueError(
-            f"XLA cannot store the elements of {name_of(format)}. "
-            f"jaxcast.fake_quantize(x, {name_of(format)!r}) gives their values."
-        )
-    return format
+    if format.element in GRIDS:
+        problem = f"Storing {name_of(format)} needs jax {_compat.FIRST_WITH_NEWER_FLOATS} or later"
+    elif format.element not in FORMATS:
+        problem = f"No dtype stores the elements of {format}"
+    else:
+        return format
+    raise ValueError(f"{problem}. jaxcast.fake_quantize(x, {name_of(format)!r}) gives the values.")
 
 
 def name_of(format: ScaledFormat) -> str | ScaledFormat:

@@ -39,9 +39,7 @@ def unscaled_spelling(format: Any, taker: str) -> FloatFormat | str:
         return format
     if (name := str(getattr(format, "__name__", format))) in GRIDS:
         return name
-    choices = (
-        f"{taker} an integer or float dtype, 'float6_e2m3fn', 'float6_e3m2fn' or a FloatFormat"
-    )
+    choices = f"{taker} an integer or float dtype, or a FloatFormat"
     try:
         dtype = parse_dtype(format)
     except TypeError:

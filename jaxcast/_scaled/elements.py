@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxcast._bits import arithmetic
 from jaxcast._bits.decode import Fields
-from jaxcast._bits.lanes import as_float, constant, pin, select, signed, unsigned
+from jaxcast._bits.lanes import as_float, constant, pin, select, signed, store, unsigned
 from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import FLOAT32, FLOAT64, Float, format_of
 from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales, scale_of
@@ -172,7 +172,7 @@ def product(
         code = select(values.is_inf, end, code)
     if element.has_nan:
         broken |= values.is_nan
-    result = as_float(select(broken, carrier.nan_code, code), carrier)
+    result = store(select(broken, carrier.nan_code, code), carrier)
     return result if carrier == target else astype(result, dtype, overflow="saturate")
 
 

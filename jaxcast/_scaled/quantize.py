@@ -14,11 +14,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcast import _compat
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import result_dtype
 from jaxcast._cast.scope import own_code
 from jaxcast._formats.errors import outside_level
+from jaxcast._formats.formats import format_of
 from jaxcast._formats.modes import Rounding
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, scale_of, storable
@@ -86,10 +88,13 @@ def dequantize(q: Quantized, dtype: DTypeLike | None = None, /) -> Array:
             f"dequantize needs a Quantized, not {type(q).__name__}. Rebuild one from saved arrays "
             "with jaxcast.Quantized(data, scale, ...)."
         )
-    # A tree.map may have changed the arrays since they were last checked.
-    return _dequantize(
-        dataclasses.replace(q, dtype=result_dtype(q.dtype if dtype is None else dtype))
-    )
+    # Building it anew checks it again, since a tree.map may have changed the arrays.
+    q = dataclasses.replace(q, dtype=result_dtype(q.dtype if dtype is None else dtype))
+    if format_of(q.data.dtype).bits == 6 and _compat.may_be_embedded(q.data):
+        # XLA crashes on passing such a constant to a function. float8_e4m3fn holds every element.
+        wider = dataclasses.replace(parse_scaled(q.format), element="float8_e4m3fn")
+        q = dataclasses.replace(q, data=astype(q.data, "float8_e4m3fn"), format=wider)
+    return _dequantize(q)
 
 
 @own_code

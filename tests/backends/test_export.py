@@ -44,7 +44,8 @@ def make_hostile(module):
                 op.operands[1] = stablehlo.and_(distance, last)
         elif op.name == "stablehlo.convert":
             source, target = (value.type.element_type for value in (op.operands[0], op.result))
-            assert not (isinstance(source, ir.FloatType) and isinstance(target, ir.FloatType)), op
+            if isinstance(source, ir.FloatType) and isinstance(target, ir.FloatType):
+                assert {source.width, target.width} == {6, 32}, op  # 6-bit floats have no bitcast
             if isinstance(source, ir.IntegerType) and isinstance(target, ir.FloatType):
                 assert target.width >= 32, op
                 with ir.InsertionPoint(op):
@@ -55,14 +56,18 @@ def make_hostile(module):
 
 
 def interpret(function, *arrays):
-    """Runs an export in StableHLO's reference interpreter. Arrays pass as unsigned bytes."""
+    """Runs an export in StableHLO's reference interpreter. Arrays pass as their codes."""
 
     def as_codes(x):
         bits = FORMATS[x.dtype.name].bits
+        if bits == 6:
+            x, bits = x.astype("float32"), 32
         return (x if bits == 1 else lax.bitcast_convert_type(x, f"uint{bits}")).astype("uint64")
 
     def from_codes(code, dtype):
         bits = FORMATS[dtype.name].bits
+        if bits == 6:
+            return from_codes(code, np.dtype("float32")).astype(dtype)
         return (
             code != 0 if bits == 1 else lax.bitcast_convert_type(code.astype(f"uint{bits}"), dtype)
         )
@@ -71,7 +76,10 @@ def interpret(function, *arrays):
         inputs = [from_codes(code, x.dtype) for code, x in zip(codes, arrays, strict=True)]
         return [as_codes(result) for result in function(*inputs)]
 
-    codes = [x.view(f"u{x.itemsize}").astype("uint64") for x in arrays]
+    def carrier(x):
+        return np.dtype("float32" if FORMATS[x.dtype.name].bits == 6 else x.dtype)
+
+    codes = [x.astype(carrier(x)).view(f"u{carrier(x).itemsize}").astype("uint64") for x in arrays]
     text = export.export(jax.jit(on_codes, keep_unused=True))(*codes).mlir_module()
     assert "custom_call" not in text
     with mlir.make_ir_context(), ir.Location.unknown():
@@ -81,7 +89,7 @@ def interpret(function, *arrays):
         results = [np.array(result) for result in stablehlo.eval_module(module, inputs)]
     shapes = jax.eval_shape(function, *arrays)
     return [
-        np.resize(code, x.shape).astype(f"u{x.dtype.itemsize}").view(x.dtype)
+        np.resize(code, x.shape).astype(f"u{carrier(x).itemsize}").view(carrier(x)).astype(x.dtype)
         for code, x in zip(results, shapes, strict=True)
     ]
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, cpu_mesh, key_bits, normal, swept
+from helpers import assert_same, cpu_mesh, key_bits, normal
 from jax import lax
 
 from jaxcast import astype, reference
@@ -44,7 +44,8 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("seed", swept(range(48), lambda seed: seed < 2 * len(NEIGHBOURS)))
+@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["auto", "stablehlo", "custom_call"], indirect=True)
 def test_drawn_programs(seed, backend):
     rng = random.Random(seed)

@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from helpers import FLOATS, NAMES, assert_same, hard
+from helpers import FLOATS, NAMES, NEWER, assert_same, hard
 
 import jaxcast
 from jaxcast import reference
@@ -85,7 +85,7 @@ def test_nan_argument(source, backends):
 
 
 @pytest.mark.parametrize(
-    "source", ["float32", "float64", "float4_e2m1fn", "float8_e8m0fnu", "uint4"]
+    "source", ["float32", "float64", "float4_e2m1fn", "float8_e8m0fnu", "uint4", *NEWER[:1]]
 )
 def test_constants_fold_to_the_same_bits(source):
     x = hard(source, limit=100)

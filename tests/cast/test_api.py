@@ -49,7 +49,7 @@ SR = {"rounding": "stochastic"}
         ("float64", {}, ValueError, "jax_enable_x64"),
         (np.uint64, {}, ValueError, "jax_enable_x64"),
         ("complex128", {}, ValueError, "jax_enable_x64"),
-        (ml_dtypes.float6_e2m3fn, {}, TypeError, "round_to"),
+        ("complex32", {}, TypeError, "use one of"),
         (str, {}, TypeError, "use one of"),
         (object, {}, TypeError, "use one of"),
         ("f8e4", {}, TypeError, "use one of.*float8_e4m3fn"),

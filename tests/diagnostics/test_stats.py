@@ -36,6 +36,8 @@ def expected(x, target, **mode):
     signed = target.replace("uint", "int")
     rounded = numbers(reference.astype(x, signed, overflow="saturate", **mode))
     underflow = ~nan & (before != 0) & (rounded == 0)
+    if target == "float8_e5m3fnu":
+        underflow &= before > 0
     inexact = ~nan & (before != after)
     return counts(CastStats(x.size, nan.sum(), overflow, underflow.sum(), inexact.sum()))
 

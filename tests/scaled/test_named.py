@@ -262,7 +262,6 @@ MX = {"format": "mxfp4", "axis": 0, "dtype": "float32"}
     ("call", "error", "words"),
     [
         (lambda: quantize(X, "mxfp8"), ValueError, "Unknown format.*mxfp8_e4m3"),
-        (lambda: quantize(X, "mxfp6_e2m3"), ValueError, "fake_quantize"),
         (lambda: quantize(X, "mxfp4", axis=1), ValueError, "no axis 1.*from -1 to 0"),
         (lambda: quantize(X, "mxfp4", axis=(0,)), TypeError, "one static integer"),
         (lambda: quantize(1.0, "mxfp4"), ValueError, "Reshape"),

@@ -13,7 +13,6 @@ from helpers import (
     cpu_mesh,
     hard,
     normal,
-    swept,
     temporary_bytes,
 )
 from scaled_cases import AFFINE, COMMON, E4M3, E8M0, ROWS, check, f32
@@ -32,7 +31,8 @@ from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.modes import ROUNDINGS
 from jaxcast._formats.scaled import SCALES
 
-ELEMENTS = [n for n, format in FORMATS.items() if 1 < format.bits <= 16 and n != E8M0]
+UNSIGNED_FLOATS = E8M0, "float8_e5m3fnu"
+ELEMENTS = [n for n, it in FORMATS.items() if 1 < it.bits <= 16 and n not in UNSIGNED_FLOATS]
 
 
 def draw(seed):
@@ -72,12 +72,8 @@ def draw(seed):
     )
 
 
-def is_routine(seed):
-    """Each element meets two types of scale."""
-    return sum(divmod(seed, len(ELEMENTS))) % len(SCALES) < 2
-
-
-@pytest.mark.parametrize("seed", swept(range(len(ELEMENTS) * len(SCALES)), is_routine))
+@pytest.mark.parametrize("seed", range(len(ELEMENTS) * len(SCALES)))
+@pytest.mark.sweep
 def test_drawn_formats(seed):
     format, inputs, options = draw(seed)
     for x in inputs:

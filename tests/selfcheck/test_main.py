@@ -14,9 +14,10 @@ def test_reports_the_machine_and_passes():
     command = [sys.executable, "-m", "jaxcast", "--source", "uint2"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert f"jax {jax.__version__}," in done.stdout
-    assert "stablehlo on cpu: 52 of 52 casts match" in done.stdout
+    casts = 2 * (29 if jax.__version_info__ >= (0, 12, 2) else 26)
+    assert f"stablehlo on cpu: {casts} of {casts} casts match" in done.stdout
     built = libraries.is_usable("cpu")
-    assert ("custom_call on cpu: 52 of 52 casts match" in done.stdout) == built
+    assert (f"custom_call on cpu: {casts} of {casts} casts match" in done.stdout) == built
     assert "pair/s" in done.stderr
 
 

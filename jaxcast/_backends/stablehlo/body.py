@@ -17,7 +17,8 @@ from jaxcast._formats.modes import Cast
 def cast_array(
     x: Array, cast: Cast, noise: Array | None, platform: str, producer: guarded.Producer = "unknown"
 ) -> Array:
-    if cast.is_identity:
+    # XLA crashes on returning a constant of 6-bit floats, so that one goes through its lanes.
+    if cast.is_identity and not (cast.source.bits == 6 and producer == "constant"):
         return x
     if (result := guarded.convert(x, cast, platform, producer)) is not None:
         return result

@@ -171,6 +171,8 @@ def round_in_place(work: LaneCast, source: Float, target: Float) -> Array | None
     """For `round_to`: the saturated values of `round_by_adding`, in lanes of the source."""
     if not _suits_the_adder(work, source, target) or work.cast.overflow != "saturate":
         return None
+    if not target.signed:
+        return None
     x, drop = Fields(work.lanes, source), source.mantissa_bits - target.mantissa_bits
     magnitude = minimum(x.magnitude, source.floor_code(target.max))
     binade = maximum(magnitude & source.nonfinite_code, source.floor_code(2.0**target.min_exponent))
