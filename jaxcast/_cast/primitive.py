@@ -17,6 +17,7 @@ from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import Operand, elements_type
 from jaxcast._cast.request import Request
 from jaxcast._cast.scope import own_code
+from jaxcast._compat import reduced
 from jaxcast._formats.formats import Float, format_of
 
 
@@ -68,6 +69,9 @@ def _cast_derivative(x: Array, dtype: np.dtype[Any], backend: Any, staged: bool 
         x = lax.real(x)
     if x.dtype == dtype and not jax.typeof(x).weak_type:
         return x
+    if _compat.is_unreduced(jax.typeof(x)):
+        # This is the cotangent of a reduced value. As in `jnp.astype`, each device casts its term.
+        return lax.convert_element_type(x, dtype)
     request = Request(dtype, "nearest_even", "nonfinite", None, backend)
     return astype_p.bind(x, **request.params()) if staged else apply(request, x)
 
@@ -80,7 +84,8 @@ def apply(request: Request, *operands: Array) -> Array:
     if request.backend != "inline":
         return astype_p.bind(*operands, **request.params())
     _abstract_eval(jax.typeof(operands[0]), **request.params())  # for its checks
-    return (_differentiable if _compat.takes_custom_derivative() else _inline)(request, *operands)
+    cast = _differentiable if _compat.takes_custom_derivative() else _inline
+    return cast(request, *map(reduced.as_varying, operands))
 
 
 def _inline(request: Request, *operands: Array) -> Array:
@@ -88,8 +93,9 @@ def _inline(request: Request, *operands: Array) -> Array:
     wide = request.words_of is not None or request.target.bits > 32
     wide |= not isinstance(size, int) or size >= 2**32
     with jax.enable_x64(wide or _compat.x64_enabled()):  # not always: a TPU has no such types
-        result = lowering.portable(request, *operands)
-    return lax.convert_element_type(result, request.dtype)  # which is never weakly typed
+        result = lowering.portable(request, *map(reduced.as_plain, operands))
+    result = lax.convert_element_type(result, request.dtype)  # This drops any weak type.
+    return reduced.like(result, operands[0])
 
 
 def _jvp(request: Request, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:

@@ -15,6 +15,7 @@ from jaxcast._backends.stablehlo import is_within
 from jaxcast._cast.astype import make_request, run
 from jaxcast._cast.operands import float_operand
 from jaxcast._cast.scope import own_code
+from jaxcast._compat import reduced
 from jaxcast._formats.formats import Float, FloatFormat, Format, format_named, format_of
 from jaxcast._formats.modes import Overflow, Rounding, check_name
 from jaxcast._formats.parser import parse_format
@@ -62,7 +63,7 @@ def round_to(
     chosen = "stablehlo" if backend == "auto" else backend  # no kernel rounds in place
     request = make_request(source, dtype, rounding, overflow, nan, chosen, grid)
     if grad == "clip" and _compat.is_traced(source.data):
-        source = source._replace(data=_clip_derivative(source.data, grid))
+        source = source._replace(data=_clip_derivative(reduced.as_varying(source.data), grid))
     return run(request, source, key, random_bits)
 
 
@@ -82,5 +83,6 @@ def _clip_jvp(grid: Format, primals: tuple[Array], tangents: tuple[Array]) -> tu
     (x,), (tangent,) = primals, tangents
     source = format_of(x.dtype)
     assert isinstance(source, Float)
-    inside = is_within(jax.lax.stop_gradient(x), source, grid.min, grid.max)
+    inside = is_within(reduced.as_plain(jax.lax.stop_gradient(x)), source, grid.min, grid.max)
+    inside = reduced.like(inside, x)
     return _clip_derivative(x, grid), jnp.where(inside, tangent, jnp.zeros_like(tangent))

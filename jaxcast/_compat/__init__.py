@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir, xla
 
 Context = mlir.LoweringRuleContext
@@ -196,6 +197,21 @@ def batch_in_front(axis_data: Any, operands: Sequence[Any], axes: Sequence[Any])
     ]
 
 
+def _with_64_bit_sizes(ctx: Context) -> Context:
+    """A context for lowering with 64-bit types on, if the module's symbolic sizes have 32 bits.
+
+    JAX passes those sizes to every function that it emits, and caches the functions without regard
+    to their width. So the wide ones get caches of their own.
+    """
+    wide = ir.RankedTensorType.get([], ir.IntegerType.get_signless(64))
+    if all(size.type == wide for size in ctx.dim_var_values):
+        return ctx
+    return ctx.replace(
+        dim_var_values=[stablehlo.convert(wide, size) for size in ctx.dim_var_values],
+        module_context=ctx.module_context.replace(lowering_cache={}, cached_primitive_lowerings={}),
+    )
+
+
 def lower_function(function: Callable[..., Any], ctx: Context, *operands: Any) -> Any:
     """Lowers a function with 64-bit types, on bare shapes. The compiler propagates the sharding."""
     avals: Any = ctx.avals_in
@@ -206,7 +222,8 @@ def lower_function(function: Callable[..., Any], ctx: Context, *operands: Any) -
         sharding.use_abstract_mesh(mesh if mesh.manual_axes else sharding.AbstractMesh((), ())),
         jax.disable_jit(False),
     ):
-        inner = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in avals])
+        bare = [jax.core.ShapedArray(x.shape, x.dtype) for x in avals]
+        inner = _with_64_bit_sizes(ctx).replace(avals_in=bare)
         results = mlir.lower_fun(function, multiple_results=False)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return results

@@ -20,6 +20,7 @@ from jaxcast._cast.counting import counts_p
 from jaxcast._cast.operands import Operand, float_operand, operand, with_noise
 from jaxcast._cast.request import Measure
 from jaxcast._cast.scope import own_code
+from jaxcast._compat import reduced
 from jaxcast._diagnostics.tables import Table
 from jaxcast._formats.formats import FloatFormat, format_named
 from jaxcast._formats.modes import Rounding, check_randomness
@@ -176,7 +177,7 @@ def _from_counts(shape: tuple[int, ...], counts: Array) -> CastStats:
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=_compat.INLINE_WHILE_TRACING)
 def count_losses(measure: Measure, counter: Any, data: Array, *noise: Array) -> CastStats:
     """The stats of the cast that `astype_p` would do with these operands."""
-    x = lax.stop_gradient(data)
+    x, *noise = map(reduced.as_plain, (lax.stop_gradient(data), *noise))  # type: ignore[assignment]
     counts = counts_p.bind(x, *noise, measure=measure, counter=counter, batch_rank=0)
     return _from_counts(Operand(x, measure.encoding.words_of).shape, counts)
 

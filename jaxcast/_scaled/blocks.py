@@ -46,7 +46,7 @@ class Blocks(NamedTuple):
         names_by_axis = (*spec, *[None] * (len(shape) - len(spec)))
         result = []
         for (n, size), names in zip(self._axes(shape), names_by_axis, strict=True):
-            shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+            shards = shard_count(mesh, names)
             result.append(names if shards == 1 or (size > 0 and n % (shards * size) == 0) else None)
         return tuple(result)
 
@@ -103,6 +103,11 @@ def _band_maxima(x: Array, axis: int) -> Array:
         rest = lax.slice_in_dim(x, -over, None, axis=axis).max(axis, keepdims=True)
         bands = jnp.concatenate([bands, rest], axis)
     return _compat.stored(bands)
+
+
+def shard_count(mesh: Any, names: Any) -> int:
+    """Into how many shards one entry of a `PartitionSpec` splits its axis."""
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
 
 
 def _splits(length: int, size: int) -> bool:

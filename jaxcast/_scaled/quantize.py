@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,14 +16,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcast import _compat
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
-from jaxcast._cast.operands import result_dtype
+from jaxcast._cast.operands import result_dtype, varying_alike
 from jaxcast._cast.scope import own_code
+from jaxcast._compat import reduced
 from jaxcast._formats.errors import outside_level
 from jaxcast._formats.formats import format_of
 from jaxcast._formats.modes import Rounding
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, scale_of, storable
-from jaxcast._scaled.blocks import Shape, at_rank
+from jaxcast._scaled.blocks import Shape, at_rank, shard_count
 from jaxcast._scaled.quantized import Quantized, blocks_in
 from jaxcast._scaled.request import ScaledRequest, ScaleRounding, checked_arguments, checked_rule  # noqa: F401
 from jaxcast._scaled.scales import Scales
@@ -144,23 +144,23 @@ def _use_key(key: Any, format: ScaledFormat, scale_rounding: Any, given: Scales)
 def on_auto_axes(function: Callable[..., Any], x: Array, *shapes: Shape | None) -> Any:
     """Leaves explicit mesh axes to the compiler, since blocks may straddle shards.
 
-    The results, of these shapes, are split like `x` on each axis where they can be.
+    The results, of these shapes, are split like `x` on each axis where they can be. None of them
+    is typed as reduced.
     """
-    sharding = jax.typeof(x).sharding
-    if not sharding.mesh.explicit_axes:
-        return function
+    mesh = jax.typeof(x).sharding.mesh
+    spec = jax.typeof(x).sharding.spec.update(reduced=frozenset())
 
-    def split(shape: Shape) -> Any:
-        spec = [
-            None
-            if count % math.prod(map(sharding.mesh.shape.get, jax.tree.leaves(names)))
-            else names
-            for count, names in zip(shape, sharding.spec, strict=False)
+    def split(shape: Shape) -> jax.NamedSharding:
+        kept = [
+            names if count % shard_count(mesh, names) == 0 else None
+            for count, names in zip(shape, spec, strict=False)
         ]
-        return sharding.update(spec=jax.P(*spec))
+        return jax.NamedSharding(mesh, jax.P(*kept))
 
-    out = [None if shape is None else split(shape) for shape in shapes]
-    return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=out)
+    if mesh.explicit_axes:
+        shardings = [None if shape is None else split(shape) for shape in shapes]
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    return lambda *operands: function(*jax.tree.map(reduced.as_plain, operands))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -199,7 +199,8 @@ def _dequantize(q: Quantized) -> Array:
         return [_with_derivative_of(in_floats, exact)(data, scales)]
 
     scales = Scales(q.scale, q.tensor_scale, q.zero_point)
-    return on_auto_axes(body, q.data, shape)(q.data, scales)[0]
+    (result,) = on_auto_axes(body, q.data, shape)(q.data, scales)
+    return reduced.like(result, q.data)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -208,8 +209,13 @@ def _fake_quantize(request: ScaledRequest, x: Array, given: Scales, key: Any) ->
         stage, scales = request.stage_and_scales(x, given)
         return [run_stage(FakeQuantizeStage(stage, x.dtype), x, scales, key)]
 
-    exact = on_auto_axes(body, x, x.shape)
-    return _with_derivative_of(lambda x, *_: [x], exact)(x, given, key)[0]
+    def exact(x: Array, given: Scales, key: Any) -> Array:
+        (result,) = on_auto_axes(body, x, x.shape)(x, given, key)
+        return reduced.like(result, x)
+
+    # The result varies wherever a scale or the key does, and so must its tangent.
+    x, *_ = varying_alike(*map(reduced.as_varying, packed(x, given, key)))
+    return _with_derivative_of(lambda x, *_: x, exact)(x, given, key)
 
 
 def _with_derivative_of(model: Callable[..., Any], exact: Callable[..., Any]) -> Any:

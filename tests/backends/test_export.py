@@ -6,14 +6,17 @@ import re
 import jax
 import numpy as np
 import pytest
+import scaled_model as model
 from helpers import NAMES, assert_same, hard, key_bits, normal
 from jax import export, lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+from scaled_cases import COMMON
 
-from jaxcast import astype, reference, round_to
+from jaxcast import astype, dequantize, fake_quantize, quantize, reference, round_to, stats
 from jaxcast._formats.formats import FORMATS
+from jaxcast._formats.parser import parse_format
 from jaxcast._selfcheck import samples
 
 SR = {"rounding": "stochastic"}
@@ -141,6 +144,34 @@ def test_symbolic_shapes(enabled):
             narrow, noisy = exported.call(x, key)
             assert_same(narrow, reference.astype(reference.astype(x, "int2"), "float4_e2m1fn"))
             assert_same(noisy, reference.astype(x, FP8, random_bits=key_bits(key, x.shape), **SR))
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "axis"),
+    [
+        (COMMON[0], "a, b", 0),
+        (COMMON[1], "a, 8*b", -1),
+        (COMMON[3], "a, b", -1),
+        ("mxfp4", "a, b", -1),
+        ("nvfp4", "b, 40", 0),
+    ],
+    ids=str,
+)
+def test_scaled_casts_with_the_blocked_axis_symbolic(format, shape, axis):
+    def casts(x):
+        return fake_quantize(x, format, axis=axis), quantize(x, format, axis=axis).scale
+
+    def others(x):
+        return dequantize(quantize(x, format, axis=axis)), stats(x, format, axis=axis).inexact
+
+    x, symbolic = normal(21, 40), jax.ShapeDtypeStruct(export.symbolic_shape(shape), "float32")
+    exported = export.export(jax.jit(lambda x: (*casts(x), *others(x))))(symbolic)
+    fake, scale, back, inexact = exported.call(x)
+    parts = model.scales(x, parse_format(format), axis)
+    data = model.elements(x, parse_format(format), axis, parts)
+    want = model.values(data, parse_format(format), axis, parts, "float32")
+    jax.tree.map(assert_same, (fake, scale, back), (want, parts[0], want))
+    assert 0.9 * x.size < inexact <= x.size
 
 
 def test_never_takes_a_custom_call():

@@ -11,7 +11,16 @@ import pytest
 from helpers import assert_same, collectives, compiled, cpu_mesh, key_bits, normal
 from jax import NamedSharding, P
 
-from jaxcast import astype, reference
+from jaxcast import (
+    ScaledFormat,
+    astype,
+    dequantize,
+    fake_quantize,
+    quantize,
+    reference,
+    round_to,
+    stats,
+)
 
 SR = {"rounding": "stochastic"}
 SPECS = [P("a", "b"), P(None, ("a", "b")), P("b")]
@@ -101,6 +110,63 @@ def test_unreduced_input_is_refused():
             lambda x: astype(x, "bfloat16"),
             jax.ShapeDtypeStruct((4,), "float32", sharding=sharding),
         )
+
+
+#: Each is exact on the weights of the test, and so is the same as `jnp.astype`.
+CASTS_OF_REDUCED = {
+    "astype": lambda w: astype(w, "bfloat16"),
+    "stochastic": lambda w: astype(w, "bfloat16", key=np.uint32([1, 2]), **SR),
+    "inline": lambda w: astype(w, "bfloat16", backend="inline"),
+    "raise": lambda w: astype(w, "bfloat16", overflow="raise"),
+    "round_to": lambda w: astype(round_to(w, "int8", grad="clip"), "bfloat16"),
+    "fake_quantize": lambda w: astype(fake_quantize(w, "mxfp8_e4m3"), "bfloat16"),
+}
+
+
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+@pytest.mark.parametrize("name", CASTS_OF_REDUCED)
+def test_reduced_weights_cast_and_differentiate(name, manual):
+    """The cotangent of a reduced value is unreduced: each device holds one term of it."""
+    host_x, host_w = (np.rint(normal(4, 4, seed=seed) * 2) for seed in (1, 2))
+    spec = P(reduced={"a"})
+
+    def loss(w, x):
+        def product(w, x):
+            return x @ CASTS_OF_REDUCED[name](w)
+
+        if manual:
+            product = jax.shard_map(product, in_specs=(spec, P("a")), out_specs=P("a"))
+        return product(jax.sharding.reshard(w, spec), x).astype("float32").sum()
+
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        w, x = jax.device_put((host_w, host_x.astype("bfloat16")), (P(), P("a")))
+        value, gradient = jax.jit(jax.value_and_grad(loss))(w, x)
+        result = jax.eval_shape(lambda w: CASTS_OF_REDUCED[name](jax.sharding.reshard(w, spec)), w)
+    assert result.sharding.spec.reduced == {"a"}
+    assert value == (host_x @ host_w).sum()
+    assert_same(gradient, host_x.T @ np.ones((4, 4), "float32"))
+
+
+def test_reduced_values_are_counted_and_quantized():
+    host, format = np.float32([[127, 0.2], [-127, 300]]), ScaledFormat("int8")
+
+    def calls(w):
+        w = jax.sharding.reshard(w, P(reduced={"a"}))
+        counts = stats(w, "int8").overflow, stats(w, format, scale=1).overflow
+        return counts, dequantize(quantize(w, format, scale=1))
+
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        counts, values = jax.jit(calls)(jax.device_put(host, P()))
+    assert counts == (1, 1) and values.tolist() == [[127, 0], [-127, 127]]
+
+
+def test_gradient_of_fake_quantize_with_a_scale_for_each_shard():
+    def local(x, scale):
+        return fake_quantize(x, ScaledFormat("int8"), scale=scale)
+
+    mapped = jax.shard_map(local, mesh=cpu_mesh(), in_specs=(P(), P("a")), out_specs=P("a"))
+    total = lambda x: mapped(x, np.float32([1, 4])).sum()  # noqa: E731
+    assert jax.jit(jax.value_and_grad(total))(np.float32([2.8])) == (3 + 4, 2)
 
 
 WORKER = """
