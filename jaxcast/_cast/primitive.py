@@ -17,7 +17,7 @@ from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import Operand, elements_type
 from jaxcast._cast.request import Request
 from jaxcast._cast.scope import own_code
-from jaxcast._compat import reduced
+from jaxcast._compat import call_stack, reduced
 from jaxcast._formats.formats import Float, format_of
 
 
@@ -80,11 +80,12 @@ def _cast_derivative(x: Array, dtype: np.dtype[Any], backend: Any, staged: bool 
 def apply(request: Request, *operands: Array) -> Array:
     """Binds the primitive, or under `backend="inline"` traces its body in place."""
     if request.overflow == "raise":
-        request = dataclasses.replace(request, shards=_compat.axes_in_step() or None)
+        shards = call_stack.axes_whose_shards_all_run_this()
+        request = dataclasses.replace(request, shards=shards or None)
     if request.backend != "inline":
         return astype_p.bind(*operands, **request.params())
     _abstract_eval(jax.typeof(operands[0]), **request.params())  # for its checks
-    cast = _differentiable if _compat.takes_custom_derivative() else _inline
+    cast = _differentiable if call_stack.can_use_custom_jvp() else _inline
     return cast(request, *map(reduced.as_varying, operands))
 
 

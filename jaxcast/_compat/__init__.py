@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import traceback
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import jax
@@ -61,37 +57,6 @@ def varying_over(axes: Iterable[Any], x: Any) -> Any:
 def is_unreduced(aval: Any) -> bool:
     """Whether each device holds one term of a sum that is yet to be taken."""
     return bool(aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced)
-
-
-def _callers() -> list[CodeType]:
-    """The functions that are running, innermost first."""
-    return [frame.f_code for frame, _ in traceback.walk_stack(None)]
-
-
-def takes_custom_derivative() -> bool:
-    """False in a Pallas kernel before jax 0.12, unless the kernel itself is differentiating.
-
-    There, Mosaic GPU cannot lower a `custom_jvp`.
-    """
-    if jax.__version_info__ >= (0, 12):
-        return True
-    differentiating = inspect.getfile(ad.JVPTracer)
-    kernels = str(Path(differentiating).parent.with_name("pallas"))
-    files = (code.co_filename for code in _callers())
-    return not next((f for f in files if f.startswith((kernels, differentiating))), "").startswith(
-        kernels
-    )
-
-
-def axes_in_step() -> tuple[Any, ...]:
-    """The `shard_map` axes being traced; or none, in a branch or loop that shards may skip."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    callers = _callers() if axes else []
-    mapping = inspect.getfile(inspect.unwrap(jax.shard_map))
-    while callers and callers[-1].co_filename != mapping:
-        callers.pop()
-    branching = {inspect.unwrap(f).__code__ for f in (lax.cond, lax.switch, lax.while_loop)}
-    return axes if branching.isdisjoint(callers) else ()
 
 
 def is_exporting(ctx: Context) -> bool:
