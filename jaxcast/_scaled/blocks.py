@@ -76,6 +76,7 @@ class Blocks(NamedTuple):
 
 
 def largest(arrays: list[Array], axes: Sequence[int]) -> list[Array]:
+    """The maximum over `axes` of each array of unsigned integers, storing none of them whole."""
     shape, zeros = arrays[0].shape, [array.dtype.type(0) for array in arrays]
     if all(isinstance(shape[axis], int) and shape[axis] <= _FUSED for axis in axes):
         return [array.max(tuple(axes), initial=0) for array in arrays]
@@ -83,15 +84,23 @@ def largest(arrays: list[Array], axes: Sequence[int]) -> list[Array]:
     def folded(*arrays: Array) -> list[Array]:
         return fold(lambda *xs: xs, lambda a, b: list(map(lax.max, a, b)), zeros, arrays, axes)
 
-    long = [i for i in axes if isinstance(shape[i], int) and shape[i] > _FUSED]
-    if not long or max(i for i, n in enumerate(shape) if n != 1) in axes:
+    if (long_axis := _long_column_axis(shape, axes)) is None:
         return folded(*arrays)
 
     def by_bands(*arrays: Array) -> list[Array]:
         """A CPU would fold down one column at a time, which is many times slower."""
-        return [_band_maxima(array, long[0]).max(tuple(axes), initial=0) for array in arrays]
+        return [_band_maxima(array, long_axis).max(tuple(axes), initial=0) for array in arrays]
 
     return lax.platform_dependent(*arrays, cpu=by_bands, default=folded)
+
+
+def _long_column_axis(shape: Shape, axes: Sequence[int]) -> int | None:
+    """The first long axis of a reduction that does not run along the elements' order in memory."""
+    long = [axis for axis in axes if isinstance(shape[axis], int) and shape[axis] > _FUSED]
+    if not long:
+        return None
+    innermost = max(axis for axis, length in enumerate(shape) if length != 1)
+    return None if innermost in axes else long[0]
 
 
 def _band_maxima(x: Array, axis: int) -> Array:
