@@ -16,13 +16,15 @@ from jax.typing import ArrayLike
 
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
-from jaxcast._cast.operands import is_array, is_real_float, parse_dtype
-from jaxcast._formats.formats import format_of
-from jaxcast._scaled.formats import is_scaled, scaled_format
-from jaxcast._scaled.quantize import dequantize
+from jaxcast._cast.scope import own_code
+from jaxcast._formats.formats import format_of, has_scaled_prefix
+from jaxcast._formats.parser import parse_scaled
+from jaxcast._formats.scaled import ScaledFormat, storable
+from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._scaled.quantized import Quantized, value_dtype
-from jaxcast._training.state import mirrors, narrowed
-from jaxcast._trees.leaves import LeafContext, flags_of, is_true, walk
+from jaxcast._training.narrow_optimizer import NarrowOptimizer, StoredState
+from jaxcast._training.state import StoredLeaf, is_float_array
+from jaxcast._trees.leaves import LeafContext, leaf_keys, walk
 
 if TYPE_CHECKING:
     import optax
@@ -31,8 +33,12 @@ __all__ = ["low_precision"]
 
 
 class LowPrecisionState(NamedTuple):
-    key: Array  # raw, and new at each step
-    inner: Any  # in a scaled format, its narrowed leaves are the elements alone
+    """Users have stored these, so the class's module, its fields and their layout must stay."""
+
+    #: A raw key, which is new at each step.
+    key: Array
+    #: The inner optimizer's state. In a scaled format, its narrowed leaves are the elements alone.
+    inner: Any
     #: Their scales, by each leaf's position. NNX would take a whole `Quantized` apart.
     scales: dict[str, dict[str, Array]]
 
@@ -45,17 +51,23 @@ def low_precision(
     state: Any = None,
     mask: Callable[[Any], Any] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Runs a whole optimizer in float32, for weights and state that are stored narrower.
+    """Wraps an optimizer so that it can train 16-bit weights, and keep its state narrow.
 
-    For a parameter of 16 bits, the update is such that `optax.apply_updates` gives the
-    stochastically rounded sum. So put nothing after this in a chain.
+    The optimizer runs in float32. For a parameter of 16 bits, its update is adjusted so that
+    `optax.apply_updates` gives the stochastically rounded sum. So put nothing after this in a
+    chain. `equinox.apply_updates` would widen the parameter: use `jaxcast.tree.add` in its place.
 
     Args:
         inner: Any Optax optimizer.
         key: A PRNG key. The state keeps it, so a resumed run continues exactly.
         state: A float dtype or a scaled format, for the leaves of the state that have their
-            parameter's path and shape. They round stochastically, but never to zero.
-        mask: A function from `inner`'s state to a prefix tree of bools, to narrow fewer of them.
+            parameter's path and shape. They are rounded stochastically. In a leaf that the
+            optimizer divides by, such as Adam's second moment, a value that is not zero is never
+            stored as zero. By default, the state stays in float32.
+        mask: A function from `inner`'s state to a prefix tree of bools, to narrow fewer leaves.
+
+    Returns:
+        An Optax optimizer. Its `update` needs the parameters, and passes any keyword arguments on.
 
     >>> import optax
     >>> optimizer = jaxcast.optim.low_precision(optax.sgd(0.001), key=jax.random.key(0))
@@ -70,84 +82,72 @@ def low_precision(
         raise ImportError("low_precision needs Optax: pip install 'jaxcast[optim]'") from None
     if mask is not None and (state is None or not callable(mask)):
         raise TypeError("mask must be a function of the optimizer's state, and needs state= too.")
-    format: Any = state
-    if state is not None:
-        format = (
-            scaled_format(state, stored=True)
-            if is_scaled(state)
-            else value_dtype(parse_dtype(state))
-        )
-    randomness.use_up(key)
-    words, optimizer = randomness.key_words(key), optax.with_extra_args_support(inner)
-
-    def picks(inner_state: Any, params: Any) -> list[bool]:
-        flags = jax.tree.leaves(flags_of(True if mask is None else mask, inner_state))
-        pairs = zip(mirrors(inner_state, params, format), flags, strict=True)
-        return [format is not None and mirror and is_true(flag) for mirror, flag in pairs]
-
-    def stored(inner_state: Any, params: Any, words: Array) -> LowPrecisionState:
-        leaves, structure = jax.tree.flatten(inner_state)
-        following, *keys = randomness.leaf_seeds(words, len(leaves) + 1)
-        scales: dict[str, Any] = {}
-        for i in np.flatnonzero(picks(inner_state, params)):
-            leaves[i], parts = narrowed(leaves[i], format, keys[i])
-            scales |= {str(i): parts} if parts else {}
-        return LowPrecisionState(following.key, jax.tree.unflatten(structure, leaves), scales)
-
-    def restored(state: LowPrecisionState, params: Any) -> Any:
-        leaves, structure = jax.tree.flatten(state.inner)
-        for place, parts in state.scales.items():
-            q = Quantized(leaves[int(place)], **parts, format=format, axis=-1, dtype=np.float32)
-            leaves[int(place)] = dequantize(q)
-        for i in np.flatnonzero(picks(jax.tree.unflatten(structure, map(_wide, leaves)), params)):
-            leaves[i] = _wide(leaves[i])
-        return jax.tree.unflatten(structure, leaves)
+    optimizer = NarrowOptimizer(optax.with_extra_args_support(inner), _state_format(state), mask)
+    first_key = _raw_key(key)
 
     def init(params: Any) -> LowPrecisionState:
-        return stored(optimizer.init(_checked(params)), params, words)
+        _check_parameters(params)
+        return _packed(optimizer.init(params, first_key))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
             raise ValueError(
                 "low_precision needs the parameters: call update(grads, state, params)."
             )
-        inner_state, grads = restored(state, params), jax.tree.map(_wide, grads)
-        updates, inner_state = optimizer.update(grads, inner_state, _checked(params), **extra)
-        for_weights, for_state = randomness.leaf_seeds(state.key, 2)
-        updates = walk(_landing, updates, params, "params", for_weights)
-        return updates, stored(inner_state, params, for_state.key)
+        _check_parameters(params)
+        for_weights, for_state = leaf_keys(state.key, 2)
+        updates, stored = optimizer.update(grads, _unpacked(state, for_state.key), params, extra)
+        return walk(_update_to_rounded_sum, updates, params, "params", for_weights), _packed(stored)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _bits(x: Any) -> int | None:
-    """The width of a real float array."""
-    return format_of(x.dtype).bits if is_array(x) and is_real_float(x.dtype) else None
+def _state_format(state: Any) -> ScaledFormat | np.dtype[Any] | None:
+    if state is None:
+        return None
+    if isinstance(state, ScaledFormat) or has_scaled_prefix(state):
+        return storable(parse_scaled(state))
+    return value_dtype(parse_dtype(state))
 
 
-def _wide(x: Any) -> Any:
-    return astype(x, np.float32) if (_bits(x) or 32) < 32 else x
+@own_code
+def _raw_key(key: Any) -> Array:
+    randomness.use_up(key)
+    return randomness.key_words(key)
 
 
-def _checked(params: Any) -> Any:
-    def widen(_: LeafContext, x: Any, __: Any) -> Any:
-        if isinstance(x, Quantized) or (_bits(x) or 16) < 16:
-            found = x.format if isinstance(x, Quantized) else x.dtype
+def _packed(stored: StoredState) -> LowPrecisionState:
+    inner = stored.structure.unflatten(leaf.elements for leaf in stored.leaves)
+    scales = {str(i): leaf.scales for i, leaf in enumerate(stored.leaves) if leaf.scales}
+    return LowPrecisionState(stored.key, inner, scales)
+
+
+def _unpacked(state: LowPrecisionState, key: Array) -> StoredState:
+    elements, structure = jax.tree.flatten(state.inner)
+    leaves = [StoredLeaf(x, dict(state.scales.get(str(i), {}))) for i, x in enumerate(elements)]
+    return StoredState(structure, leaves, key)
+
+
+def _check_parameters(params: Any) -> None:
+    def checked(_context: LeafContext, param: Any, _partner: Any) -> Any:
+        is_quantized = isinstance(param, Quantized)
+        if is_quantized or (is_float_array(param) and format_of(param.dtype).bits < 16):
             raise TypeError(
-                f"low_precision needs parameters of 16 bits or more, not {found}. Keep them in "
-                "bfloat16, and round them in the model with jaxcast.dot_general."
+                "low_precision needs parameters of 16 bits or more, not "
+                f"{param.format if is_quantized else param.dtype}. Keep them in bfloat16, and "
+                "round them in the model with jaxcast.dot_general."
             )
-        return _wide(x)
+        return param
 
-    return walk(widen, params, params, "params", None)
+    walk(checked, params, params, "params", None)
 
 
-def _landing(site: LeafContext, update: Any, param: Any) -> Any:
+@own_code
+def _update_to_rounded_sum(context: LeafContext, update: Any, param: Any) -> Any:
     """The update that takes a 16-bit parameter to the stochastically rounded sum."""
-    if _bits(param) != 16 or _bits(update) is None:
+    if not (is_float_array(update) and is_float_array(param)) or format_of(param.dtype).bits != 16:
         return update
     start = astype(param, np.float32)
-    end = astype(
-        start + astype(update, np.float32), param.dtype, rounding="stochastic", key=site.key
-    )
+    total = start + astype(update, np.float32)
+    end = astype(total, param.dtype, rounding="stochastic", key=context.key)
     return jnp.where(jnp.isfinite(start), astype(end, np.float32) - start, update)

@@ -1,8 +1,9 @@
-"""Keeping an optimizer's state narrow between steps."""
+"""Which leaves of an optimizer's state can be kept narrow, and how each is stored."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,50 +12,113 @@ from jax import Array
 
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import is_array, is_real_float
+from jaxcast._cast.scope import own_code
 from jaxcast._formats.formats import format_of
-from jaxcast._scaled.blocks import blocks_of
-from jaxcast._scaled.formats import ScaledFormat
-from jaxcast._scaled.quantize import quantize
-from jaxcast._scaled.scales import Scales
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._scaled.quantize import dequantize, quantize
+from jaxcast._scaled.quantized import Quantized
+from jaxcast._training.blocks import per_element, unsaturated_scales
 
 #: Where `optax.inject_hyperparams` keeps its numbers. A parameter may have the name of one.
 _HYPERPARAMETERS = jax.tree_util.GetAttrKey("hyperparams")
 
 
-def mirrors(state: Any, params: Any, format: Any) -> list[bool]:
-    """For each leaf, whether it is a float array with the path and shape of some parameter."""
-    shapes = {path: np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
+class StoredLeaf(NamedTuple):
+    """A leaf of the state, as it is kept between steps."""
+
+    elements: Any
+    #: By the names that `Quantized` gives them. It is empty unless the format is a scaled one.
+    scales: dict[str, Array]
+
+
+def is_float_array(x: Any) -> bool:
+    return is_array(x) and is_real_float(x.dtype)
+
+
+@own_code
+def at_least_float32(x: Any) -> Any:
+    """Widens a narrow float array, and leaves anything else as it is."""
+    is_narrow = is_float_array(x) and format_of(x.dtype).bits < 32
+    return astype(x, np.float32) if is_narrow else x
+
+
+def mirrored_parameters(state: Any, params: Any, format: Any) -> dict[int, int]:
+    """The leaves that `format` can hold, and that have the path and shape of a parameter.
+
+    Each key is a position among the state's leaves, and its value one among the parameters.
+    """
+    parameters = {
+        (path, np.shape(leaf)): position
+        for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(params))
+    }
     block = getattr(format, "block", None)
     least_rank = 0 if block is None else np.size(block)
-
-    def mirrors_one(path: tuple[Any, ...], leaf: Any) -> bool:
-        if not (is_array(leaf) and is_real_float(leaf.dtype)) or _HYPERPARAMETERS in path:
-            return False
-        ends = (path[start:] for start in range(len(path) + 1))
-        return leaf.ndim >= least_rank and any(shapes.get(end) == leaf.shape for end in ends)
-
-    return [mirrors_one(*item) for item in jax.tree.leaves_with_path(state)]
-
-
-def narrowed(x: Array, format: Any, key: Any) -> tuple[Array, dict[str, Array]]:
-    """The elements and any scales. Rounding is stochastic, but never to zero: Adam divides."""
-    if not isinstance(format, ScaledFormat):
-        y = astype(x, format, rounding="stochastic", overflow="saturate_keep_inf", key=key)
-        return _kept_from_zero(y, x), {}
-    q = quantize(x, format, rounding="stochastic", scale_rounding="up", key=key)
-    parts = {name: part for name in Scales._fields if (part := getattr(q, name)) is not None}
-    if q.zero_point is None:
-        return _kept_from_zero(q.data, x), parts
-    blocks = blocks_of(format, q.axis, x.ndim)
-    spread = blocks.spread(astype(q.zero_point, np.int32), x.shape)
-    offset = jnp.broadcast_to(spread, blocks.view(x).shape).reshape(x.shape)
-    steps = _kept_from_zero(astype(q.data, np.int32) - offset, x)
-    return astype(steps + offset, q.data.dtype, overflow="saturate"), parts
+    found = {}
+    for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
+        if not is_float_array(leaf) or leaf.ndim < least_rank or _HYPERPARAMETERS in path:
+            continue
+        for start in range(len(path) + 1):
+            if (path[start:], leaf.shape) in parameters:
+                found[position] = parameters[path[start:], leaf.shape]
+                break
+    return found
 
 
-def _kept_from_zero(narrow: Array, x: Array) -> Array:
+@own_code
+def widened(leaf: StoredLeaf, format: Any) -> Any:
+    """The values of a narrowed leaf."""
+    if not leaf.scales:
+        return at_least_float32(leaf.elements)
+    format, scales = per_element(format, leaf.scales, leaf.elements)
+    return dequantize(Quantized(leaf.elements, **scales, format=format, axis=-1, dtype=np.float32))
+
+
+class Narrowing(NamedTuple):
+    """How to store the state after one step. Leaves are known by their positions."""
+
+    #: A float dtype, or a `ScaledFormat`.
+    format: Any
+    #: The leaves to narrow, each with the parameter that it belongs to.
+    parameter_of: Mapping[int, int]
+    #: The leaves in which a value that is not zero must not be stored as zero.
+    kept_from_zero: Set[int]
+    keys: Sequence[Any]
+
+    def stored(self, position: int, x: Any) -> StoredLeaf:
+        if position not in self.parameter_of:
+            return StoredLeaf(x, {})
+        return self.rounded(position, x, self.scales_for(x))
+
+    @own_code
+    def scales_for(self, x: Array) -> dict[str, Array]:
+        """Scales under which no element of `x` saturates."""
+        return unsaturated_scales(x, self.format) if isinstance(self.format, ScaledFormat) else {}
+
+    @own_code
+    def rounded(self, position: int, x: Array, scales: dict[str, Array]) -> StoredLeaf:
+        """Rounds a leaf stochastically, under the scales that `scales_for` gave."""
+        key, zero_point = self.keys[position], None
+        if scales:
+            format, spread = per_element(self.format, scales, x)
+            elements = quantize(x, format, rounding="stochastic", key=key, **spread).data
+            zero_point = spread.get("zero_point")
+        else:
+            elements = astype(
+                x, self.format, rounding="stochastic", overflow="saturate_keep_inf", key=key
+            )
+        if position not in self.kept_from_zero:
+            return StoredLeaf(elements, scales)
+        if zero_point is None:
+            return StoredLeaf(_kept_from_zero(elements, x), scales)
+        offset = astype(zero_point, np.int32)
+        steps = _kept_from_zero(astype(elements, np.int32) - offset, x)
+        return StoredLeaf(astype(steps + offset, elements.dtype, overflow="saturate"), scales)
+
+
+def _kept_from_zero(elements: Array, x: Array) -> Array:
+    """Gives the smallest magnitude to each element that is zero where `x` is not."""
     # Casts to bool see subnormals, which a comparison on the CPU does not.
-    lost = astype(x, bool) & ~astype(narrow, bool)
-    step = 2.0 ** format_of(narrow.dtype).step_exponent
-    up, down = (astype(end, narrow.dtype, overflow="saturate") for end in (step, -step))
-    return jnp.where(lost, jnp.where(jnp.signbit(x), down, up), narrow)
+    lost = astype(x, bool) & ~astype(elements, bool)
+    step = 2.0 ** format_of(elements.dtype).step_exponent
+    up, down = (astype(end, elements.dtype, overflow="saturate") for end in (step, -step))
+    return jnp.where(lost, jnp.where(jnp.signbit(x), down, up), elements)

@@ -14,11 +14,14 @@ from jax import Array
 
 from jaxcast._bits import randomness
 from jaxcast._cast.operands import is_array, is_real_float
+from jaxcast._cast.scope import own_code
 from jaxcast._formats.errors import outside_level
 from jaxcast._scaled.quantized import Quantized
 
 
 def flags_of(mask: Any, tree: Any) -> Any:
+    if mask is None:
+        mask = True
     # A model is callable, and so is a mask of its structure. A function is its own only leaf.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(tree)
@@ -57,6 +60,13 @@ class LeafContext(NamedTuple):
     key: Any
 
 
+@own_code
+def leaf_keys(key: Any, count: int) -> list[Any]:
+    """Uses a key up, and gives one for each of `count` leaves."""
+    randomness.use_up(key)
+    return randomness.leaf_seeds(randomness.key_words(key), count)
+
+
 def walk(
     function: Callable[[LeafContext, Any, Any], Any],
     tree: Any,
@@ -79,10 +89,7 @@ def walk(
         at = f", but differs at {jax.tree_util.keystr(where)}" if where else ""
         raise ValueError(f"{other_name} must have the structure of the tree{at}. {error}") from None
 
-    keys: list[Any] = [None] * len(leaves)
-    if key is not None:
-        randomness.use_up(key)
-        keys = randomness.leaf_seeds(randomness.key_words(key), len(leaves))
+    keys = [None] * len(leaves) if key is None else leaf_keys(key, len(leaves))
     results = []
     for (path, leaf), partner, leaf_key in zip(leaves, others, keys, strict=True):
         label = f"At leaf {jax.tree_util.keystr(path)}: " if path else ""
