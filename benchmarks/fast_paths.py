@@ -1,4 +1,4 @@
-"""What each fast path earns: the time of a call that takes it, over the time without it."""
+"""What each fast path earns: the speed of a call that takes it, over its speed without it."""
 
 from __future__ import annotations
 
@@ -54,14 +54,16 @@ def _fast_paths() -> Iterator[FastPath]:
         _giving(guarded, "convert", None),
     )
     yield _cast("in_hardware", "float32", "float16")
-    yield _cast("same_exponent", "float32", "bfloat16")
+    yield _cast("to_float64", "float32", "float64")
+    yield _cast("from_float64", "float64", "float32")
+    yield _cast("same_exponent", "float16", "float8_e5m2")
     yield _cast("widen_through_float16", E4M3, "float32")
     yield _cast("widen", "float8_e4m3fnuz", "float32")
     yield _cast("round_by_adding", "float32", E4M3)
     yield _cast("narrow_in_16_bits", "bfloat16", E4M3)
     yield _cast("narrow", "float32", E4M3, rounding="up")
     yield _cast("through_float32", "int8", "bfloat16")
-    yield _cast("from_bool", "bool", "bfloat16")
+    yield _cast("from_bool", "bool", E4M3)
     yield _cast("integer_in_hardware", "int32", "float32")
     yield _cast("integer_to_odd", "int32", "bfloat16")
     yield _cast("to_integer", "float32", "int8")
@@ -83,24 +85,35 @@ def _fast_paths() -> Iterator[FastPath]:
     yield FastPath("_band_maxima", "fake_quantize, int8 columns", "float32", fake(rows, 0), whole)
 
 
-def fast_paths(size: int = 2**21, only: tuple[str, ...] = ()) -> str:
-    """A Markdown table. Each path must give the same bits as the code that it stands in for."""
+def _row(path: FastPath, size: int) -> list[str]:
+    x = jax.device_put(values(path.source, size).reshape(-1, 1024))
+    calls, temporaries = {}, []
+    for name, context in [("with", contextlib.nullcontext), ("without", path.off)]:
+        jax.clear_caches()
+        with context():
+            compiled = jax.jit(path.call).lower(x).compile()
+        calls[name] = lambda compiled=compiled: compiled(x).block_until_ready()
+        temporaries.append(compiled.memory_analysis().temp_size_in_bytes)
+    fast, plain = (np.asarray(call(), np.float64) for call in calls.values())
+    np.testing.assert_array_equal(fast, plain, err_msg=path.name)
+    times, saved = race(calls), (temporaries[1] - temporaries[0]) / 2**20
+    speed = times["without"] / times["with"]
+    return [
+        f"`{path.name}`",
+        path.about,
+        f"{speed:.1f}×",
+        f"{saved:.0f}" if abs(saved) >= 1 else "",
+    ]
+
+
+def fast_paths_table(size: int = 2**21) -> str:
+    """Each path must also give the values of the code that it stands in for."""
     rows = []
     for path in _fast_paths():
-        if only and path.name not in only:
-            continue
-        x, calls = jax.device_put(values(path.source, size).reshape(-1, 1024)), {}
-        for name, context in [("with", contextlib.nullcontext), ("without", path.off)]:
-            jax.clear_caches()
-            with context():
-                compiled = jax.jit(path.call).lower(x).compile()
-            calls[name] = lambda compiled=compiled, x=x: compiled(x).block_until_ready()
-        fast, plain = (np.asarray(call(), np.float32) for call in calls.values())
-        np.testing.assert_array_equal(fast, plain, err_msg=path.name)
-        times = race(calls)
-        rows.append([f"`{path.name}`", path.about, f"{times['without'] / times['with']:.2f}"])
-    return table(["fast path", "call", "times as fast"], rows)
+        with jax.enable_x64("float64" in path.about):
+            rows.append(_row(path, size))
+    return table(["fast path", "call", "speed", "MiB of temporaries saved"], rows)
 
 
 if __name__ == "__main__":
-    print(fast_paths())
+    print(fast_paths_table())

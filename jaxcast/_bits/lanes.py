@@ -142,11 +142,16 @@ def _float4_code(x: Array) -> Array:
     return resize((half >> 9) & 7 | (half >> 12) & 8, 8)
 
 
-def _float6_code(x: Array, format: Float) -> Array:
-    """A 6-bit float has no bitcast. So read its code off its value, which float32 holds."""
+def widen_float6(x: Array) -> Array:
+    """6-bit floats as float32. They have no bitcast, so this is the only way to read them."""
     # Without a barrier, XLA's GPU compiler would cancel a narrowing convert against this one.
     x = lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
-    wide = unsigned(x.astype(np.float32))
+    return x.astype(np.float32)
+
+
+def _float6_code(x: Array, format: Float) -> Array:
+    """Reads each code off its value."""
+    wide = unsigned(widen_float6(x))
     magnitude, first_binade = wide & FLOAT32.magnitude_mask, 2.0**format.min_exponent
     # Lifted into the first binade, a subnormal has its mantissa in place, under a field 1 too high.
     lifted = unsigned(as_float(magnitude, FLOAT32) + first_binade) - (1 << FLOAT32.mantissa_bits)

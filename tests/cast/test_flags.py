@@ -26,6 +26,12 @@ def test_casts_under_fast_math(source):
         assert_same(got, reference.astype(x, target, **mode), x)
 
 
+@pytest.mark.parametrize(("source", "target"), [("float32", "float64"), ("float64", "float32")])
+def test_float64_under_fast_math(source, target, x64):
+    x = hard(source)
+    assert_same(under_fast_math(lambda x: astype(x, target), x), reference.astype(x, target), x)
+
+
 @pytest.mark.parametrize("format", ["float16", "float8_e4m3fn", "float4_e2m1fn", "int4"])
 def test_round_to_under_fast_math(format):
     x = hard("float32")

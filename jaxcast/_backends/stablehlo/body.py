@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from jax import Array
 
 from jaxcast._backends.stablehlo import guarded
@@ -9,7 +11,7 @@ from jaxcast._backends.stablehlo.fast_floats import round_in_place, round_to_who
 from jaxcast._backends.stablehlo.general import LaneCast
 from jaxcast._backends.stablehlo.paths import convert, widened
 from jaxcast._bits.decode import Fields
-from jaxcast._bits.lanes import constant, load, select, store
+from jaxcast._bits.lanes import constant, load, select, store, unsigned, widen_float6
 from jaxcast._formats.formats import FLOAT32, FLOAT64, Float, Integer, holds
 from jaxcast._formats.modes import Cast
 
@@ -17,14 +19,16 @@ from jaxcast._formats.modes import Cast
 def cast_array(
     x: Array, cast: Cast, noise: Array | None, platform: str, producer: guarded.Producer = "unknown"
 ) -> Array:
-    # XLA crashes on returning a constant of 6-bit floats, so that one goes through its lanes.
+    # XLA crashes on returning a constant of 6-bit floats, so that one is cast like any other.
     if cast.is_identity and not (cast.source.bits == 6 and producer == "constant"):
         return x
+    if cast.source.bits == 6:  # Its values are at hand in float32, and its codes are not.
+        lanes, cast = unsigned(widen_float6(x)), dataclasses.replace(cast, source=FLOAT32)
+        return store(convert(LaneCast(lanes, cast, noise, platform, may_be_nan=False)), cast.target)
     if (result := guarded.convert(x, cast, platform, producer)) is not None:
         return result
-    return store(
-        convert(LaneCast(load(x, cast.source, platform), cast, noise, platform)), cast.target
-    )
+    work = LaneCast(load(x, cast.source, platform), cast, noise, platform)
+    return store(convert(work), cast.target)
 
 
 def round_array(

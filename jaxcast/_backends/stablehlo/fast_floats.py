@@ -14,6 +14,7 @@ from jaxcast._bits.decode import Fields, decode
 from jaxcast._bits.lanes import (
     Lane,
     as_float,
+    as_value,
     constant,
     maximum,
     minimum,
@@ -62,6 +63,35 @@ def in_hardware(work: LaneCast, source: Float, target: Float) -> Array | None:
         low, high = np.float32(target.min), np.float32(target.max)
         return xla_convert(lax.clamp(low, as_float(work.lanes, source), high), target)
     return None
+
+
+def _is_default_on_cpu(work: LaneCast) -> bool:
+    modes = work.cast.rounding, work.cast.overflow
+    return work.platform == "cpu" and modes == ("nearest_even", "nonfinite") and work.cast.keeps_nan
+
+
+def to_float64(work: LaneCast, source: Float, target: Float) -> Array | None:
+    """From float32, by the CPU's convert. That flushes a subnormal, so give it a count of steps."""
+    if (source, target) != (FLOAT32, FLOAT64) or not _is_default_on_cpu(work):
+        return None
+    x = Fields(work.lanes, source)
+    is_subnormal = signed(x.magnitude) < 1 << source.mantissa_bits
+    steps = unsigned(as_value(x.magnitude & ((1 << source.mantissa_bits) - 1), source))
+    normal = as_float(select(is_subnormal, steps | (x.lanes ^ x.magnitude), x.lanes), source)
+    factor = select(is_subnormal, 2.0**source.step_exponent, 1, np.float64)
+    return unsigned(normal.astype(np.float64) * factor)
+
+
+def from_float64(work: LaneCast, source: Float, target: Float) -> Array | None:
+    """To float32, by the CPU's convert. That flushes a subnormal, so the adder rounds those."""
+    if (source, target) != (FLOAT64, FLOAT32) or not _is_default_on_cpu(work):
+        return None
+    lanes = pin(work.lanes, source)
+    magnitude = as_float(Fields(lanes, source).magnitude, source)
+    converted = unsigned(as_float(lanes, source).astype(np.float32))
+    addend = 2.0 ** (target.step_exponent + source.mantissa_bits)  # Its last bit is one step.
+    subnormal = resize(unsigned(magnitude + addend), 32) | converted & np.uint32(target.sign_bit)
+    return select(magnitude < 2.0**target.min_exponent, subnormal, converted)
 
 
 def same_exponent(work: LaneCast, source: Float, target: Float) -> Array | None:
@@ -250,6 +280,8 @@ def narrow(work: LaneCast, source: Float, target: Float) -> Array | None:
 
 PATHS = (
     in_hardware,
+    to_float64,
+    from_float64,
     same_exponent,
     widen_through_float16,
     widen,

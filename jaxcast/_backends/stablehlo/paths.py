@@ -16,7 +16,17 @@ from jaxcast._backends.stablehlo import fast_floats, general
 from jaxcast._backends.stablehlo.general import LaneCast
 from jaxcast._bits import encode
 from jaxcast._bits.decode import Fields
-from jaxcast._bits.lanes import Lane, as_float, as_value, pin, select, unsigned, xla_convert
+from jaxcast._bits.lanes import (
+    Lane,
+    as_float,
+    as_value,
+    constant,
+    pin,
+    resize,
+    select,
+    unsigned,
+    xla_convert,
+)
 from jaxcast._formats.formats import BFLOAT16, BOOL, FLOAT32, FLOAT64, Float, Format, Integer, holds
 from jaxcast._formats.modes import Cast
 
@@ -53,10 +63,11 @@ def through_float32(work: LaneCast, source: Format, target: Float) -> Array | No
 
 
 def from_bool(work: LaneCast, source: Integer, target: Float) -> Array | None:
-    """Chooses between two codes."""
+    """Multiplies the code of 1. Before jax 0.12, a select of bfloat16 codes is not vectorised."""
     if source != BOOL or not target.has_zero:
         return None
-    return select(work.lanes != 0, target.encode(1), 0, np.dtype(f"uint{max(target.bits, 8)}"))
+    lanes = resize(work.lanes, max(target.bits, 8))
+    return lanes * constant(lanes, target.encode(1))
 
 
 def integer_in_hardware(work: LaneCast, source: Integer, target: Float) -> Array | None:
@@ -84,16 +95,18 @@ def integer_to_odd(work: LaneCast, source: Integer, target: Float) -> Array | No
     if target.bits > 16 or holds(FLOAT32, source) or work.cast.rounding == "stochastic":
         return None
     x, stride = Fields(work.lanes, source), FLOAT32.precision - target.precision - 2
-    mask: Lane = 0
-    for drop in range(stride, source.bits - FLOAT32.precision + stride, stride):
+    # The larger the value, the more low bits go: `stride` more at a time.
+    mask: Lane = (1 << stride) - 1
+    for drop in range(2 * stride, source.bits - FLOAT32.precision + stride, stride):
         fits = x.magnitude >> (FLOAT32.precision + drop - stride) == 0
         mask = select(fits, mask, (1 << drop) - 1, x.lanes.dtype)
-    odd = (x.lanes | ((x.lanes & mask) + mask)) & ~mask
+    mask = constant(x.lanes, mask)
+    # A signed comparison is the cheaper one. It misses only the lowest integer, which is exact.
+    is_long = (lax.abs(x.lanes) if source.signed else x.lanes) > 1 << FLOAT32.precision
+    odd = select(is_long, (x.lanes | ((x.lanes & mask) + mask)) & ~mask, x.lanes)
     if source.bits == 32 and work.platform != "other":  # exact, so it needs no pin
-        lanes, cast = (
-            unsigned(odd.astype(np.float32)),
-            dataclasses.replace(work.cast, source=FLOAT32),
-        )
+        lanes = unsigned(odd.astype(np.float32))
+        cast = dataclasses.replace(work.cast, source=FLOAT32)
         return convert(LaneCast(lanes, cast, None, work.platform, may_be_nan=False))
     return convert(widened(work._replace(lanes=odd), FLOAT32))
 
