@@ -17,14 +17,15 @@ from jax.typing import ArrayLike
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
-from jaxcast._formats.formats import format_of, has_scaled_prefix
+from jaxcast._formats.formats import has_scaled_prefix
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, storable
 from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._scaled.quantized import Quantized, value_dtype
 from jaxcast._training.narrow_optimizer import NarrowOptimizer, StoredState
-from jaxcast._training.state import StoredLeaf, is_float_array
-from jaxcast._trees.leaves import LeafContext, leaf_keys, walk
+from jaxcast._training.state import StoredLeaf
+from jaxcast._trees.leaves import LeafContext, leaf_keys, map_leaves, map_pairs
+from jaxcast._trees.picking import is_float_array
 
 if TYPE_CHECKING:
     import optax
@@ -86,7 +87,7 @@ def low_precision(
     first_key = _raw_key(key)
 
     def init(params: Any) -> LowPrecisionState:
-        _check_parameters(params)
+        map_leaves(_checked_parameter, params)
         return _packed(optimizer.init(params, first_key))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -94,10 +95,11 @@ def low_precision(
             raise ValueError(
                 "low_precision needs the parameters: call update(grads, state, params)."
             )
-        _check_parameters(params)
+        map_leaves(_checked_parameter, params)
         for_weights, for_state = leaf_keys(state.key, 2)
         updates, stored = optimizer.update(grads, _unpacked(state, for_state.key), params, extra)
-        return walk(_update_to_rounded_sum, updates, params, "params", for_weights), _packed(stored)
+        updates = map_pairs(_update_to_rounded_sum, updates, params, "params", key=for_weights)
+        return updates, _packed(stored)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -128,24 +130,21 @@ def _unpacked(state: LowPrecisionState, key: Array) -> StoredState:
     return StoredState(structure, leaves, key)
 
 
-def _check_parameters(params: Any) -> None:
-    def checked(_context: LeafContext, param: Any, _partner: Any) -> Any:
-        is_quantized = isinstance(param, Quantized)
-        if is_quantized or (is_float_array(param) and format_of(param.dtype).bits < 16):
-            raise TypeError(
-                "low_precision needs parameters of 16 bits or more, not "
-                f"{param.format if is_quantized else param.dtype}. Keep them in bfloat16, and "
-                "round them in the model with jaxcast.dot_general."
-            )
-        return param
-
-    walk(checked, params, params, "params", None)
+def _checked_parameter(param: Any) -> Any:
+    is_quantized = isinstance(param, Quantized)
+    if is_quantized or (is_float_array(param) and param.itemsize < 2):
+        raise TypeError(
+            "low_precision needs parameters of 16 bits or more, not "
+            f"{param.format if is_quantized else param.dtype}. Keep them in bfloat16, and round "
+            "them in the model with jaxcast.dot_general."
+        )
+    return param
 
 
 @own_code
 def _update_to_rounded_sum(context: LeafContext, update: Any, param: Any) -> Any:
     """The update that takes a 16-bit parameter to the stochastically rounded sum."""
-    if not (is_float_array(update) and is_float_array(param)) or format_of(param.dtype).bits != 16:
+    if not (is_float_array(update) and is_float_array(param)) or param.itemsize != 2:
         return update
     start = astype(param, np.float32)
     total = start + astype(update, np.float32)

@@ -1,4 +1,5 @@
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -182,6 +183,8 @@ T = {"layer": {"w": np.float32([1, 1e9])}}
             TypeError,
             r"\['w'\]: like holds a str",
         ),
+        (lambda: tree.astype({}, "float16", overflow="wrap"), ValueError, "wrap"),
+        (lambda: tree.dequantize({}, "int8"), TypeError, "signed float"),
         (lambda: tree.add(T, [1]), ValueError, "updates must have the structure"),
         (lambda: tree.add(T, {"layer": {"w": normal(3, 2)}}), ValueError, r"\['w'\].*\(3, 2\)"),
         (lambda: tree.add(T, {"layer": {"w": [1]}}), TypeError, "array or None"),
@@ -267,3 +270,88 @@ def test_warns_of_another_library_s_floats():
         assert caught[0].filename == __file__
     tree.astype([Tensor("torch.int64"), jax.ShapeDtypeStruct((), "float32")], "float16")
     tree.astype(leaves, "float16", mask=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: jax.new_ref(jnp.ones((2, 2))), "A Ref of float32 is left"),
+        (lambda: types.SimpleNamespace(layers=[{"w": normal(2, 2)}]), "is not a pytree"),
+        (lambda: types.SimpleNamespace(w=normal(2, 2), names={1: 1, "a": 2}), "is not a pytree"),
+        (lambda: np.ones((2, 2), np.longdouble), "An array of float128 is left"),
+    ],
+)
+def test_warns_of_each_float_that_it_leaves(make, words):
+    leaf = make()
+    for call in (
+        lambda leaves: tree.astype(leaves, "float16"),
+        lambda leaves: tree.astype_like(leaves, [normal(2)]),
+        lambda leaves: tree.quantize(leaves, "mxfp4", axis=-1),
+    ):
+        with pytest.warns(match=rf"At leaf \[0\]: .*{words}"):
+            assert call([leaf])[0] is leaf
+
+
+def test_leaves_without_floats_get_no_warning():
+    plain = types.SimpleNamespace(rate=0.1, steps=np.arange(2))
+    leaves = [plain, np, jnp.float32, jax.nn.gelu, jax.new_ref(jnp.arange(2))]
+    leaves.append(np.zeros((), jax.dtypes.float0))
+    assert all(a is b for a, b in zip(tree.astype(leaves, "float16"), leaves, strict=True))
+
+
+def test_warns_of_an_nnx_module_that_is_no_pytree(nnx):
+    class Model(nnx.Module, pytree=False):
+        def __init__(self):
+            self.layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+    with pytest.warns(match=r"Model is not a pytree.*nnx\.state"):
+        tree.astype(Model(), "bfloat16")
+    assert dtypes(tree.astype(nnx.state(Model()), "bfloat16")) == ["bfloat16"] * 2
+
+
+def test_warns_of_a_mask_that_picks_nothing():
+    params = {"step": np.int32(1), "bias": normal(2)}
+    for call in (
+        lambda: tree.astype(params, "float16", mask={"step": True, "bias": False}),
+        lambda: tree.astype(params, "float16", mask=lambda _: np.False_),
+        lambda: tree.quantize(params, "mxfp4", axis=0, mask=lambda _: False),
+    ):
+        with pytest.warns(match="mask picks none") as caught:
+            assert call()["bias"] is params["bias"]
+        assert caught[0].filename == __file__
+    with pytest.warns(match="No float array has two axes"):
+        tree.quantize(params, "mxfp4", axis=0)
+    tree.astype({"step": np.int32(1)}, "float16", mask=lambda _: False)
+
+
+def test_numpy_leaves_are_cast_from_their_exact_values():
+    above_a_tie = 1 + 2.0**-11 + 2.0**-40
+    leaves = [np.array(above_a_tie), np.float64(above_a_tie), np.array(above_a_tie, ">f8")]
+    assert [float(x) for x in tree.astype(leaves, "float16")] == [1 + 2.0**-10] * 3
+
+
+def test_add_wraps_no_64_bit_integer_on_the_way_in():
+    assert tree.add(np.int8(1), 2**40, overflow="saturate") == 127
+    assert_same(tree.add(np.int64(5), 1), np.int32(6))
+    for param in (2**40, np.array([2**40])):
+        with pytest.raises(ValueError, match=r"At leaf \[0\]: .*does not fit int32"):
+            tree.add([param], [1])
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="no 6-bit floats")
+def test_six_bit_leaves():
+    low = tree.astype([np.float32([0.3, 9])], "float6_e2m3fn")
+    assert tree.astype(low, "float32")[0].tolist() == [0.25, 7.5]
+    assert tree.astype(tree.add(low, [-1.0]), "float32")[0].tolist() == [-0.75, 6.5]
+
+
+def test_quantize_and_add_give_each_leaf_its_own_bits():
+    x, zeros = normal(64, 32), np.zeros((64, 32), "bfloat16")
+
+    @jax.jit
+    def rounded(x):
+        small = tree.quantize([x, x], "mxfp8_e4m3", axis=-1, scale_rounding="up", key=KEY, **SR)
+        return tree.dequantize(small), tree.add([zeros, zeros], [x, x], key=KEY, **SR)
+
+    for first, second in rounded(x):
+        assert 0.28 < np.mean(np.float32(first) != np.float32(second)) < 0.39

@@ -19,12 +19,12 @@ from jaxcast._training.state import (
     Narrowing,
     StoredLeaf,
     at_least_float32,
-    is_float_array,
     mirrored_parameters,
     widened,
 )
 from jaxcast._training.step import StateChangedShape, TracedStep, run_in_little_memory, trace_step
-from jaxcast._trees.leaves import flags_of, is_true, leaf_keys
+from jaxcast._trees.leaves import leaf_keys
+from jaxcast._trees.picking import flags_of, is_float_array, is_true
 
 #: What tracing raises when a function needs the values of its arrays.
 _NEEDS_VALUES = (

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxcast._cast.astype import astype
-from jaxcast._cast.operands import is_array, is_real_float
 from jaxcast._cast.scope import own_code
 from jaxcast._formats.formats import format_of
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.quantize import dequantize, quantize
 from jaxcast._scaled.quantized import Quantized
 from jaxcast._training.blocks import per_element, unsaturated_scales
+from jaxcast._trees.picking import is_float_array
 
 #: Where `optax.inject_hyperparams` keeps its numbers. A parameter may have the name of one.
 _HYPERPARAMETERS = jax.tree_util.GetAttrKey("hyperparams")
@@ -31,14 +31,10 @@ class StoredLeaf(NamedTuple):
     scales: dict[str, Array]
 
 
-def is_float_array(x: Any) -> bool:
-    return is_array(x) and is_real_float(x.dtype)
-
-
 @own_code
 def at_least_float32(x: Any) -> Any:
     """Widens a narrow float array, and leaves anything else as it is."""
-    is_narrow = is_float_array(x) and format_of(x.dtype).bits < 32
+    is_narrow = is_float_array(x) and x.itemsize < 4
     return astype(x, np.float32) if is_narrow else x
 
 

@@ -25,9 +25,9 @@ from jaxcast._training.state import (
     Narrowing,
     StoredLeaf,
     at_least_float32,
-    is_float_array,
     widened,
 )
+from jaxcast._trees.picking import is_float_array
 
 _ready_together = own_code(scheduling.ready_together_on_cpu)
 _disguised = own_code(scheduling.disguised_off_cpu)

@@ -1,62 +1,24 @@
-"""Walking a pytree: which leaves to take, their keys, and errors that name them."""
+"""Mapping over a pytree's leaves, with a key for each, and errors that name the leaf."""
 
 from __future__ import annotations
 
 import itertools
-import re
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax import Array
 
 from jaxcast._bits import randomness
-from jaxcast._cast.operands import is_array, is_real_float
 from jaxcast._cast.scope import own_code
-from jaxcast._formats.errors import outside_level
 from jaxcast._scaled.quantized import Quantized
 
 
-def flags_of(mask: Any, tree: Any) -> Any:
-    if mask is None:
-        mask = True
-    # A model is callable, and so is a mask of its structure. A function is its own only leaf.
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(tree)
-    try:
-        return jax.tree.broadcast(mask, tree)
-    except ValueError as error:
-        raise ValueError(f"mask must be a prefix of the tree. {error}") from None
-
-
-def is_true(flag: Any) -> bool:
-    if not isinstance(flag, bool | np.bool_):
-        raise TypeError(f"mask must hold Python bools, not {type(flag).__name__}.")
-    return bool(flag)
-
-
-def is_castable(leaf: Any) -> bool:
-    """Whether a leaf is a float array. Warns of one that belongs to another library."""
-    if isinstance(leaf, Quantized):
-        return False
-    if is_array(leaf):
-        return is_real_float(leaf.dtype)
-    is_tensor = hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")
-    if is_tensor and re.search(r"float\d", str(getattr(leaf, "dtype", ""))):
-        kind = f"{type(leaf).__module__}.{type(leaf).__qualname__}"
-        if not isinstance(leaf, Array | np.ndarray | np.generic | jax.Ref):
-            warnings.warn(
-                f"A {kind} of {leaf.dtype} is left uncast: only JAX and NumPy arrays are cast. "
-                "Convert it first, with jax.numpy.asarray or jax.numpy.from_dlpack.",
-                stacklevel=outside_level(),
-            )
-    return False
-
-
 class LeafContext(NamedTuple):
-    label: str  # what an error about this leaf starts with
+    """What a function that is mapped over a tree knows about its leaf."""
+
+    #: The words with which an error about this leaf starts.
+    label: str
+    #: The leaf's own key, or None if the call has no key.
     key: Any
 
 
@@ -67,31 +29,40 @@ def leaf_keys(key: Any, count: int) -> list[Any]:
     return randomness.leaf_seeds(randomness.key_words(key), count)
 
 
-def walk(
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`map_pairs`, for a function of the leaf alone."""
+    return map_pairs(lambda _context, leaf, _partner: function(leaf), tree, tree, "tree")
+
+
+def map_pairs(
     function: Callable[[LeafContext, Any, Any], Any],
     tree: Any,
     other: Any,
     other_name: str,
-    key: Any,
+    *,
+    key: Any = None,
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> Any:
-    def stops(node: Any) -> bool:
+    """Maps over each leaf of `tree`, and whatever `other` holds at the same place.
+
+    None and a `Quantized` each count as one leaf. `other_name` is what errors call `other`.
+    """
+
+    def is_whole(node: Any) -> bool:
         return node is None or isinstance(node, Quantized) or bool(is_leaf and is_leaf(node))
 
     structure: Any
-    leaves, structure = jax.tree.flatten_with_path(tree, stops)
+    leaves, structure = jax.tree.flatten_with_path(tree, is_whole)
     try:
-        others = structure.flatten_up_to(other)
+        partners = structure.flatten_up_to(other)
     except ValueError as error:
-        theirs = [path for path, _ in jax.tree.leaves_with_path(other, stops)]
-        pairs = itertools.zip_longest([path for path, _ in leaves], theirs)
-        where = next((a or b for a, b in pairs if a != b), None)
-        at = f", but differs at {jax.tree_util.keystr(where)}" if where else ""
+        path = _first_difference(leaves, jax.tree.leaves_with_path(other, is_whole))
+        at = f", but differs at {jax.tree_util.keystr(path)}" if path else ""
         raise ValueError(f"{other_name} must have the structure of the tree{at}. {error}") from None
 
     keys = [None] * len(leaves) if key is None else leaf_keys(key, len(leaves))
     results = []
-    for (path, leaf), partner, leaf_key in zip(leaves, others, keys, strict=True):
+    for (path, leaf), partner, leaf_key in zip(leaves, partners, keys, strict=True):
         label = f"At leaf {jax.tree_util.keystr(path)}: " if path else ""
         try:
             results.append(function(LeafContext(label, leaf_key), leaf, partner))
@@ -99,3 +70,11 @@ def walk(
             error.args = (label + str(error).removeprefix(label),)
             raise
     return structure.unflatten(results)
+
+
+def _first_difference(ours: list[tuple[Any, Any]], theirs: list[tuple[Any, Any]]) -> Any:
+    """The first path that two lists of paths and leaves do not share, or None."""
+    for (our_path, _), (their_path, _) in itertools.zip_longest(ours, theirs, fillvalue=((), None)):
+        if our_path != their_path:
+            return our_path or their_path
+    return None
