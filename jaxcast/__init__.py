@@ -8,16 +8,17 @@ from jaxcast._diagnostics.explain import explain
 from jaxcast._diagnostics.stats import CastStats, stats
 from jaxcast._formats.errors import CastError
 from jaxcast._formats.formats import FloatFormat
+from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._products.dot import dot_general
 from jaxcast._products.gradients import round_gradient
 from jaxcast._products.recipes import Recipe
-from jaxcast._scaled.formats import ScaledFormat
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
 from jaxcast._transform.audit import audit
 from jaxcast._transform.harden import harden
-from jaxcast._transform.report import Entry, Report
+from jaxcast._transform.report import Entry, Origin, Report
 from jaxcast._transform.simulate import simulate
+from jaxcast._transform.sites import Site
 
 __version__ = "0.2.0"
 
@@ -26,10 +27,12 @@ __all__ = [
     "CastStats",
     "Entry",
     "FloatFormat",
+    "Origin",
     "Quantized",
     "Recipe",
     "Report",
     "ScaledFormat",
+    "Site",
     "astype",
     "audit",
     "checkpoint",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.interpreters import ad
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -19,9 +20,7 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def sharded_as(x: Any, sharding: Any) -> Any:
-    """Applies one of a `jit`'s shardings, if it has one."""
-    if not isinstance(sharding, jax.NamedSharding):
-        return x
+    """Applies one of a `jit`'s shardings."""
     is_explicit = sharding.mesh.abstract_mesh.explicit_axes
     return (jax.sharding.reshard if is_explicit else lax.with_sharding_constraint)(x, sharding)
 
@@ -46,10 +45,14 @@ def is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
-def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
-    """A function of the jaxpr's constants and then of its inputs."""
+def without_constants(jaxpr: Any) -> Any:
+    """The same code, which holds on to none of its constants. `evaluate` is given them."""
     bare, _ = parts_of(jaxpr)
-    return lambda constants, *inputs: jax.core.eval_jaxpr(bare, constants, *inputs)
+    return bare.with_consts([]) if hasattr(bare, "with_consts") else bare
+
+
+def evaluate(jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, constants, *inputs)
 
 
 def is_array_type(aval: Any) -> bool:
@@ -91,3 +94,12 @@ def expansion(eqn: JaxprEqn) -> Any:
 def has_side_effects(jaxpr: Any) -> bool:
     """JAX counts the use of a named axis as an effect too, but that is harmless to repeat."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects)
+
+
+def zeros_of(aval: Any) -> Any:
+    return ad.zeros_like_aval(aval)
+
+
+def type_of(array: Any, dtype: Any) -> Any:
+    """The abstract value of an array like this one, but of another dtype."""
+    return jax.typeof(array).update(dtype=dtype, weak_type=False)

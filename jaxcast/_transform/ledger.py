@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 from jaxcast import _compat
 from jaxcast._bits.decode import Fields
@@ -18,23 +16,28 @@ from jaxcast._bits.lanes import select, unsigned
 from jaxcast._cast import primitive
 from jaxcast._cast.operands import Operand, parts
 from jaxcast._cast.request import Request
-from jaxcast._diagnostics.operations import rounding_operation
-from jaxcast._diagnostics.stats import CastStats, count_losses
-from jaxcast._formats.formats import FORMATS, Float, Format, format_of, holds
-from jaxcast._formats.modes import keeps_specials, resolve
+from jaxcast._diagnostics.operations import RoundingOperation, rounding_operation
+from jaxcast._diagnostics.stats import CastStats
+from jaxcast._formats.formats import FORMATS, Float, Format, format_of
+from jaxcast._formats.modes import resolve
+from jaxcast._jaxprs.nodes import Body, Node
+from jaxcast._jaxprs.primitives import Kind
 from jaxcast._scaled.blocks import largest
-from jaxcast._scaled.stages import stage_p
-from jaxcast._transform.harden import is_plain_cast
+from jaxcast._transform.casts import can_lose, is_replaceable_cast, obstacle_to_cast
+from jaxcast._transform.choosing import sealed_around, warn
+from jaxcast._transform.driver.leaves import Static
+from jaxcast._transform.measuring import has_nonfinite, measured
 from jaxcast._transform.report import Entry
-from jaxcast._transform.rewrite import Pass, Value, as_array, bind, operand_types
-from jaxcast._transform.sites import Site
+from jaxcast._transform.rewriter.passes import Pass
+from jaxcast._transform.sites import Site, site_of, source_of
 
 #: A count is two int32 limbs, of which the lower has this many bits.
 _LIMB = 20
+_LOW_BITS = 2**_LIMB - 1
 
 
-class Totals(NamedTuple):
-    """A row for each entry."""
+class _Totals(NamedTuple):
+    """The pass's state, with a row for each entry."""
 
     #: Those of `CastStats`, as lower and upper limbs.
     counts: Array
@@ -42,47 +45,142 @@ class Totals(NamedTuple):
     extremes: Array
 
 
-class _Cast(NamedTuple):
+class _Heading(NamedTuple):
+    """What casts must have in common to be added up in one entry."""
+
+    site: Site
     from_dtype: Any
+    to_dtype: Any
     target: Format
-    words_of: Any
-    count_with: Callable[..., CastStats]
+    is_scaled: bool
 
 
-def _lossy_cast(eqn: JaxprEqn) -> _Cast | None:
-    x: Any = eqn.invars[0].aval if eqn.invars else None
-    if (operation := rounding_operation(eqn.primitive, eqn.params)) and operation.is_scaled:
-        return _Cast(x.dtype, operation.target, None, operation.count)
-    if eqn.primitive is primitive.astype_p:
-        request = Request(**eqn.params)
-    elif is_plain_cast(eqn):
-        dtype = eqn.params["new_dtype"]
+class Counted(NamedTuple):
+    """What the pass finds."""
+
+    totals: _Totals
+    headings: Static
+    #: The operations whose casts could not be counted, as text.
+    unseen: Static
+    result_is_finite: Array
+
+    def entries(self) -> list[Entry]:
+        limbs = np.asarray(self.totals.counts).astype(np.int64)
+        counts = limbs[..., 0] + (limbs[..., 1] << _LIMB)
+        codes = np.array(self.totals.extremes)
+        codes[:, 1] = -codes[:, 1]
+        extremes = codes.view(f"f{codes.itemsize}").tolist()
+        return list(map(_entry, self.headings.value, counts, extremes))
+
+
+def _entry(heading: _Heading, counts: np.ndarray, extremes: list[float]) -> Entry:
+    stats, (amax, least), site = CastStats(*counts), extremes, heading.site
+    is_lost = (stats.overflow or stats.underflow) and not heading.is_scaled
+    rescale = _rescale(heading.target, least, amax) if is_lost else None
+    dtypes = heading.from_dtype, heading.to_dtype
+    return Entry(site.source, *dtypes, stats, site.scope, site.backward, amax, rescale)
+
+
+def _lossy_cast(node: Node) -> RoundingOperation | None:
+    """JAX's own casts are counted by jaxcast's default modes."""
+    cast = rounding_operation(node.eqn.primitive, node.eqn.params)
+    if not node.is_own and is_replaceable_cast(node):
+        dtype = node.params["new_dtype"]
         request = Request(dtype, resolve(format_of(dtype), None, None)[0], "saturate")
-    else:
-        return None
-    from_dtype, target = Operand(x, request.words_of).dtype, request.target
-    if holds(target, format_of(from_dtype)) and keeps_specials(target, format_of(from_dtype)):
-        return None
-
-    def count(counter: Any, x: Array, *noise: Array) -> CastStats:
-        if x.dtype.kind == "c" and request.dtype.kind not in "cb":
-            x = lax.real(x)  # as JAX's own cast does
-        return count_losses(request.measure, counter, x, *noise)
-
-    return _Cast(from_dtype, target, request.words_of, count)
+        cast = rounding_operation(primitive.astype_p, request.params())
+    if cast is None or cast.is_scaled:
+        return cast
+    source = Operand(node.operand_types[0], cast.words_of).dtype
+    return cast if can_lose(format_of(source), cast.target) else None
 
 
-def _float_dtype(kind: type = float) -> np.dtype[Any]:
-    return jax.dtypes.canonicalize_dtype(kind)
+def _heading(node: Node, cast: RoundingOperation) -> _Heading:
+    to_dtype = node.result_types[0].dtype
+    if to_dtype.kind != "c":
+        to_dtype = _dtype_or_name(cast.target)
+    from_dtype = Operand(node.operand_types[0], cast.words_of).dtype
+    return _Heading(site_of(node), from_dtype, to_dtype, cast.target, cast.is_scaled)
 
 
-def _extremes(x: Array, cast: _Cast) -> Array:
-    dtype = _float_dtype(complex if cast.from_dtype.kind == "c" else float)
-    request = Request(
-        dtype, "nearest_even", "saturate_keep_inf", backend="stablehlo", words_of=cast.words_of
-    )
+def _dtype_or_name(format: Format) -> Any:
+    return np.dtype(format.name) if format.name in FORMATS else format.name
+
+
+class Ledger(Pass):
+    enters_own_calls = True
+    is_differentiable = False
+
+    def __init__(self) -> None:
+        self._rows: dict[_Heading, int] = {}
+        self._casts: dict[Node, tuple[RoundingOperation, int]] = {}
+        self._unseen: dict[str, None] = {}
+        self._float = jax.dtypes.canonicalize_dtype(float)
+
+    def plan(self, body: Body, outer: Node | None) -> set[Node]:
+        for node in body.walk(into_own=True):
+            cast, sealed = _lossy_cast(node), sealed_around(node)
+            if cast and sealed:
+                self._cannot_see(sealed, "its body cannot be changed.")
+            elif cast:
+                row = self._rows.setdefault(_heading(node, cast), len(self._rows))
+                self._casts[node] = cast, row
+            elif reason := obstacle_to_cast(node):
+                self._cannot_see(node, reason)
+            elif node.kind is Kind.OPAQUE and node.result_types:
+                self._cannot_see(node, "its code cannot be read.")
+        return set(self._casts)
+
+    def _cannot_see(self, node: Node, reason: str) -> None:
+        place = f"{node.name} at {source_of(node)}"
+        if not node.is_own and place not in self._unseen:
+            self._unseen[place] = None
+            warn(f"audit does not count the casts of the {place}: {reason}")
+
+    def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
+        rows, code = len(self._rows), f"uint{8 * self._float.itemsize}"
+        totals = _Totals(jnp.zeros((rows, 5, 2), np.int32), jnp.zeros((rows, 2), code))
+        return constants, inputs, totals
+
+    def rewrite(self, node: Node, operands: list[Any], state: _Totals) -> tuple[list[Any], Any]:
+        cast, row = self._casts[node]
+        x, *rest = operands
+        if x.dtype.kind == "c" and node.result_types[0].dtype.kind not in "cb":
+            x = lax.real(x)  # JAX's own cast drops the imaginary part.
+        limbs, extremes = measured(functools.partial(self._measure, cast), x, *rest)
+        counts = _with_carries(state.counts[row] + limbs)
+        extremes = jnp.maximum(state.extremes[row], extremes)
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=row, axis=0)
+        return node.bind(operands), _Totals(
+            put(state.counts, counts), put(state.extremes, extremes)
+        )
+
+    def _measure(self, cast: RoundingOperation, x: Array, *rest: Array) -> tuple[Array, Array]:
+        with jax.enable_x64(x.size >= 2**31 or _compat.x64_enabled()):
+            stats = cast.count(jax.dtypes.canonicalize_dtype(int), x, *rest)
+            counts = jnp.stack(jax.tree.leaves(stats))
+            limbs = jnp.stack([counts & _LOW_BITS, counts >> _LIMB], axis=-1).astype(np.int32)
+        return limbs, _extremes(x, cast.words_of, self._float)
+
+    def fork(self, state: _Totals, axes: tuple[Any, ...]) -> _Totals:
+        return jax.tree.map(lambda x: _compat.varying_over(axes, jnp.zeros_like(x)), state)
+
+    def join(self, state: _Totals, shards: _Totals) -> _Totals:
+        counts = _with_carries(state.counts + shards.counts.sum(0, np.int32))
+        return _Totals(counts, jnp.maximum(state.extremes, shards.extremes.max(0)))
+
+    def finish(self, results: list[Any], state: _Totals) -> Counted:
+        is_finite = ~has_nonfinite(results)
+        return Counted(state, Static(tuple(self._rows)), Static(tuple(self._unseen)), is_finite)
+
+
+def _extremes(x: Array, words_of: Any, dtype: np.dtype[Any]) -> Array:
     format, found = format_of(dtype), []
     assert isinstance(format, Float)
+    if Operand(x, words_of).dtype.kind == "c":
+        dtype = np.result_type(dtype, np.complex64)
+    request = Request(
+        dtype, "nearest_even", "saturate_keep_inf", backend="stablehlo", words_of=words_of
+    )
     for part in parts(primitive.apply(request, x)):
         fields = Fields(unsigned(part), format)
         codes = select(fields.magnitude > format.max_code, 0, fields.magnitude)
@@ -90,83 +188,9 @@ def _extremes(x: Array, cast: _Cast) -> Array:
     return functools.reduce(jnp.maximum, found)
 
 
-def _carried(counts: Array) -> Array:
+def _with_carries(counts: Array) -> Array:
     low, high = counts[..., 0], counts[..., 1]
-    return jnp.stack([low & (1 << _LIMB) - 1, high + (low >> _LIMB)], axis=-1)
-
-
-class Ledger(Pass):
-    """The state is `Totals`."""
-
-    def __init__(self) -> None:
-        self.rows: dict[tuple[Any, ...], int] = {}
-        self.unseen: list[str] = []
-
-    def start(self, capacity: int) -> Totals:
-        code = f"uint{format_of(_float_dtype()).bits}"
-        return Totals(jnp.zeros((capacity, 5, 2), np.int32), jnp.zeros((capacity, 2), code))
-
-    def wants(self, eqn: JaxprEqn) -> bool:
-        return _lossy_cast(eqn) is not None
-
-    def cannot_enter(self, site: Site, inside: list[Site]) -> None:
-        if not all(it.is_internal for it in inside):
-            self.unseen.append(f"{site.eqn.primitive.name} at {site.source}")
-
-    def fork(self, state: Totals, axes: tuple[Any, ...]) -> Totals:
-        return jax.tree.map(lambda x: _compat.varying_over(axes, jnp.zeros_like(x)), state)
-
-    def join(self, state: Totals, shards: Totals) -> Totals:
-        counts = _carried(state.counts + shards.counts.sum(0, np.int32))
-        return Totals(counts, jnp.maximum(state.extremes, shards.extremes.max(0)))
-
-    def rewrite(self, site: Site, inputs: list[Value], state: Totals) -> tuple[list[Any], Any]:
-        eqn, cast = site.eqn, _lossy_cast(site.eqn)
-        if cast is None or (is_plain_cast(eqn) and site.is_internal):
-            return bind(eqn, inputs), state
-        result: Any = eqn.outvars[0].aval
-        name = result.dtype.name if result.dtype.kind == "c" else cast.target.name
-        to_dtype = np.dtype(name) if name in FORMATS or result.dtype.kind == "c" else name
-        is_scaled = eqn.primitive is stage_p
-        key = (
-            site.source,
-            cast.from_dtype,
-            to_dtype,
-            site.scope,
-            site.backward,
-            cast.target,
-            is_scaled,
-        )
-        row = self.rows.setdefault(key, len(self.rows))
-
-        x, *rest = map(as_array, inputs, operand_types(eqn))
-        with jax.enable_x64(x.size >= 2**31 or _float_dtype() == np.float64):
-            counts = jnp.stack(jax.tree.leaves(cast.count_with(_float_dtype(int), x, *rest)))
-            limbs = jnp.stack([counts & (1 << _LIMB) - 1, counts >> _LIMB], axis=-1).astype(
-                np.int32
-            )
-        totals = (
-            _carried(state.counts[row] + limbs),
-            jnp.maximum(state.extremes[row], _extremes(x, cast)),
-        )
-        rows = (
-            lax.dynamic_update_index_in_dim(*pair, row, 0)
-            for pair in zip(state, totals, strict=True)
-        )
-        return bind(eqn, inputs), Totals(*rows)
-
-
-def entries(rows: tuple[tuple[Any, ...], ...], totals: Totals) -> list[Entry]:
-    limbs, codes = np.asarray(totals.counts).astype(np.int64), np.array(totals.extremes)
-    codes[:, 1] = -codes[:, 1]
-    ends = codes.view(f"f{codes.itemsize}").tolist()
-    found = []
-    for i, (source, from_dtype, to_dtype, scope, backward, target, is_scaled) in enumerate(rows):
-        stats, (amax, least) = CastStats(*(limbs[i, :, 0] + (limbs[i, :, 1] << _LIMB))), ends[i]
-        is_lost = (stats.overflow or stats.underflow) and not is_scaled
-        rescale = _rescale(target, least, amax) if is_lost else None
-        found.append(Entry(source, from_dtype, to_dtype, stats, scope, backward, amax, rescale))
-    return found
+    return jnp.stack([low & _LOW_BITS, high + (low >> _LIMB)], axis=-1)
 
 
 def _rescale(target: Format, least: float, amax: float) -> float | None:

@@ -1,84 +1,247 @@
-"""The pass of `audit` that finds the first operation to make a NaN or an infinity."""
+"""The pass of `audit` that finds where the result's first NaN or infinity came from.
+
+Each float array carries a second one, which says whom to blame for each element that is not finite.
+An element that is masked out takes its blame with it.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+from jax import Array, lax
 
 from jaxcast import _compat
-from jaxcast._cast.astype import astype
-from jaxcast._cast.operands import is_real_float
-from jaxcast._formats.formats import is_supported
+from jaxcast._compat import jaxprs
+from jaxcast._jaxprs.nodes import Body, Node
+from jaxcast._jaxprs.primitives import ELEMENTWISE, MOVES, REDUCTIONS, Kind
+from jaxcast._transform.choosing import sealed_around
+from jaxcast._transform.driver.leaves import Static
+from jaxcast._transform.measuring import is_inexact_type, widened
 from jaxcast._transform.report import Origin
-from jaxcast._transform.rewrite import Pass, Value, as_array, bind, operand_types
-from jaxcast._transform.sites import Site
+from jaxcast._transform.rewriter.passes import Carried, Pass, as_arrays
+from jaxcast._transform.sites import site_of
 
-#: These only move values.
-_MOVES = {
-    *("reshape", "transpose", "squeeze", "slice", "dynamic_slice", "split"),
-    *("neg", "copy", "name"),
-}
-NOWHERE = np.iinfo(np.int32).max
-
-
-def _is_inexact(x: Any) -> bool:
-    dtype: Any = None if isinstance(x, jax.Ref) else getattr(x, "dtype", None)
-    return is_supported(dtype) and (dtype.kind == "c" or is_real_float(dtype))
+# A blame is an int32, and the least is the one to report. An operation's is below _ARGUMENT: the
+# loop iterations so far, times the number of nodes, plus its node's number. A constant's is
+# _CONSTANT plus the number of the node that reads it.
+_ARGUMENT = 2**30
+_CONSTANT = _ARGUMENT + 1
+_NOBODY = 2**31 - 1
 
 
-def level(arrays: Any) -> Array:
-    """2 if any holds NaN, or else 1 if any holds an infinity, or else 0."""
-    levels = [jnp.zeros((), np.int8)]
-    for x in filter(_is_inexact, arrays):
-        x = x if x.itemsize >= 4 else astype(x, np.float32)  # XLA might skip a narrow rounding
-        levels.append(jnp.where(jnp.isnan(x), np.int8(2), jnp.isinf(x)).max(initial=0))
-    return functools.reduce(jnp.maximum, levels)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Blamed(Carried):
+    values: Array
+    blame: Array
+
+    def array(self) -> Array:
+        return self.values
+
+    def row(self, index: Array) -> _Blamed:
+        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), self)
+
+
+class _State(NamedTuple):
+    iterations: Array
+    #: The least blame of what went where no blame can follow: into a Ref, or into integer bits.
+    hidden: Array
+
+
+class Found(NamedTuple):
+    blame: Array
+    #: The `Origin` of each node, by its number.
+    origins: Static
+
+    def origin(self) -> Origin:
+        blame, origins = int(self.blame), self.origins.value
+        if blame < _ARGUMENT:
+            return origins[blame % len(origins)]
+        if blame == _ARGUMENT:
+            return Origin("<the arguments>", "", "argument")
+        if blame < _NOBODY:
+            return dataclasses.replace(origins[blame - _CONSTANT], operation="constant")
+        return Origin("<unknown>", "", "constant")
 
 
 class Finder(Pass):
-    """The state holds the first of `origins` to make such a value, and to be given one."""
+    is_differentiable = False
+    counts_iterations = True
 
     def __init__(self) -> None:
-        self.origins: list[Origin] = []
+        self._numbers: dict[Node, int] = {}
 
-    def start(self, capacity: int) -> Array:
-        return jnp.full(2, NOWHERE, np.int32)
+    def plan(self, body: Body, outer: Node | None) -> set[Node]:
+        nodes = [node for node in body.walk() if not sealed_around(node)]
+        self._numbers = {node: number for number, node in enumerate(nodes)}
+        whole = (Kind.SIMPLE, Kind.SEALED, Kind.OPAQUE)
+        operations = (node for node in nodes if node.is_own or node.kind in whole)
+        return {node for node in operations if any(map(is_inexact_type, node.result_types))}
 
-    def wants(self, eqn: JaxprEqn) -> bool:
-        return eqn.primitive.name not in _MOVES and any(_is_inexact(v.aval) for v in eqn.outvars)
+    def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
+        # The function's Refs are changed once, by the run that counts.
+        constants, inputs = (list(map(_private_copy, it)) for it in (constants, inputs))
+        inputs = [_blamed_on(_ARGUMENT, x) for x in inputs]
+        return constants, inputs, _State(jnp.int32(0), jnp.int32(_NOBODY))
 
-    def cannot_enter(self, site: Site, inside: list[Site]) -> None:
-        """It is judged as one operation."""
+    def carry(self, value: Any, node: Node) -> Any:
+        return _blamed_on(_CONSTANT + self._numbers[node], value)
 
-    def fork(self, state: Array, axes: tuple[Any, ...]) -> Array:
-        return _compat.varying_over(axes, state)
+    def at_iteration(self, node: Node, index: Array | None, state: _State) -> _State:
+        most = _ARGUMENT // len(self._numbers) - 1
+        return state._replace(iterations=jnp.minimum(state.iterations + 1, most))
 
-    def join(self, state: Array, shards: Array) -> Array:
-        return jnp.where(state == NOWHERE, shards.min(0), state)
+    def rewrite(self, node: Node, operands: list[Any], state: _State) -> tuple[list[Any], Any]:
+        results = node.bind(as_arrays(operands))
+        operands = [self.carry(operand, node) for operand in operands]
+        floats = [operand for operand in operands if isinstance(operand, _Blamed)]
+        if _only_moves(node):
+            return list(map(_Blamed, results, _moved_blames(node, operands))), state
 
-    def rewrite(self, site: Site, inputs: list[Value], state: Array) -> tuple[list[Any], Any]:
-        eqn = site.eqn
-        pairs = zip(inputs, operand_types(eqn), strict=True)
-        arrays = [
-            as_array(*it)
-            for it in pairs
-            if _is_inexact(it[1]) and not isinstance(it[0].array, jax.Ref)
-        ]
-        literals = [
-            var.val for var in eqn.invars if isinstance(var, Literal) and _is_inexact(var.aval)
-        ]
-        has_constant = not all(np.isfinite(np.asarray(value, complex)).all() for value in literals)
-        results = bind(eqn, inputs)
-        after = level(results)
-        hits = jnp.stack([after > level(arrays), (after > 0) & has_constant])
-        indices = len(self.origins) + np.arange(2, dtype=np.int32)
-        self.origins += [
-            Origin(site.source, site.scope, name) for name in (eqn.primitive.name, "constant")
-        ]
-        return results, jnp.where(hits & (state == NOWHERE), indices, state)
+        hides = node.name == "bitcast_convert_type" or any(map(_is_out_of_sight, _types(node)))
+        if hides:
+            state = state._replace(hidden=_least([state.hidden, *_overall(floats)]))
+        own = state.iterations * len(self._numbers) + self._numbers[node]
+
+        def with_blame(result: Any) -> Any:
+            if not _can_carry_blame(jax.typeof(result)):
+                return result
+            sources = _sources(node, floats)
+            inherited = _least([blame for _, blame in sources])
+            if hides:
+                inherited = jnp.minimum(inherited, state.hidden)
+            before = functools.reduce(jnp.maximum, [level for level, _ in sources], np.int8(0))
+            after = _level(result)
+            blame = jnp.where(after > before, jnp.minimum(inherited, own), inherited)
+            return _Blamed(result, _typed_like(result, jnp.where(after > 0, blame, _NOBODY)))
+
+        return list(map(with_blame, results)), state
+
+    def fork(self, state: _State, axes: tuple[Any, ...]) -> _State:
+        return state._replace(hidden=_compat.varying_over(axes, state.hidden))
+
+    def join(self, state: _State, shards: _State) -> _State:
+        return _State(shards.iterations.max(0), shards.hidden.min(0))
+
+    def finish(self, results: list[Any], state: _State) -> Found:
+        blames = [it.blame.min(initial=_NOBODY) for it in results if isinstance(it, _Blamed)]
+        blame = _least(blames)
+        origins = tuple(map(_origin, self._numbers))
+        return Found(jnp.where(blame == _NOBODY, state.hidden, blame), Static(origins))
+
+
+def _origin(node: Node) -> Origin:
+    site = site_of(node)
+    name = node.params["name"].lstrip("_") if node.name == "jit" else node.name
+    return Origin(site.source, site.scope, name)
+
+
+def _types(node: Node) -> list[Any]:
+    return node.operand_types + node.result_types
+
+
+def _private_copy(x: Any) -> Any:
+    return jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x
+
+
+def _can_carry_blame(aval: Any) -> bool:
+    if not is_inexact_type(aval) or _compat.is_unreduced(aval):
+        return False
+    return not (aval.sharding.spec.reduced or aval.manual_axis_type.reduced)
+
+
+def _is_out_of_sight(aval: Any) -> bool:
+    return jaxprs.is_ref_type(aval) or (is_inexact_type(aval) and not _can_carry_blame(aval))
+
+
+def _level(x: Array) -> Array:
+    """2 for NaN, 1 for an infinity, and 0 for the rest."""
+    x = widened(x)
+    return jnp.where(jnp.isnan(x), np.int8(2), jnp.isinf(x))
+
+
+def _blamed_on(blame: int, value: Any) -> Any:
+    """Gives a blame to a value that has none yet."""
+    if isinstance(value, _Blamed) or not _can_carry_blame(jax.typeof(value)):
+        return value
+    value = jnp.asarray(value)
+    return _Blamed(value, jnp.where(_level(value) > 0, np.int32(blame), _NOBODY))
+
+
+def _least(blames: Sequence[Any]) -> Any:
+    return functools.reduce(jnp.minimum, blames, np.int32(_NOBODY))
+
+
+def _typed_like(result: Array, blame: Array) -> Array:
+    """Inside `shard_map`, the blame must differ among just the shards that its array does."""
+    if extra := _compat.varying_axes(blame) - _compat.varying_axes(result):
+        blame = lax.pmin(blame, tuple(sorted(extra, key=str)))
+    return blame
+
+
+def _only_moves(node: Node) -> bool:
+    if node.name not in MOVES or jaxprs.high_primitive(node.eqn) is not None:
+        return False
+    is_filling = node.name == "gather" and node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    types = node.operand_types[MOVES[node.name]] + node.result_types
+    return not is_filling and all(map(_can_carry_blame, types))
+
+
+def _moved_blames(node: Node, operands: list[Any]) -> list[Array]:
+    """The blames go wherever the values do."""
+    blames = [it.blame if isinstance(it, _Blamed) else it for it in operands]
+    if node.name == "ppermute":  # A shard that is sent nothing gets zeros.
+        return [_NOBODY - node.bind([_NOBODY - blames[0]])[0]]
+    return node.bind(blames)
+
+
+def _overall(floats: list[_Blamed]) -> list[Array]:
+    return [it.blame.min(initial=_NOBODY) for it in floats]
+
+
+def _sources(node: Node, floats: list[_Blamed]) -> list[tuple[Array, Array]]:
+    """For each operand, the worst level and the least blame among what each result depends on."""
+    pairs = [(_level(it.values), it.blame) for it in floats]
+    if node.name in ELEMENTWISE and not node.params.get("words_of"):
+        shape = node.result_types[0].shape
+        if all(level.shape in ((), shape) for level, _ in pairs):
+            return pairs
+    if node.name in REDUCTIONS:
+        return [_folded(pair, node.params["axes"]) for pair in pairs]
+    if node.name == "dot_general" and len(pairs) == 2 and node.params["out_sharding"] is None:
+        return [_along_product(node, side, pair) for side, pair in enumerate(pairs)]
+    return [_across_shards(node, _folded(pair, None)) for pair in pairs]
+
+
+def _folded(pair: tuple[Array, Array], axes: Any) -> tuple[Array, Array]:
+    level, blame = pair
+    return level.max(axes, initial=0), blame.min(axes, initial=_NOBODY)
+
+
+def _along_product(node: Node, side: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Folds one operand over the summed axes, and lays the rest out as the result does."""
+    summed, batch = (axes[side] for axes in node.params["dimension_numbers"])
+    kept = [axis for axis in range(pair[0].ndim) if axis not in summed]
+    free = [axis for axis in kept if axis not in batch]
+    order = [kept.index(axis) for axis in (*batch, *free)]
+    others = node.result_types[0].ndim - len(kept)
+    first_new = len(kept) if side == 0 else len(batch)
+    level, blame = (
+        jnp.expand_dims(x.transpose(order), range(first_new, first_new + others))
+        for x in _folded(pair, tuple(summed))
+    )
+    return level, blame
+
+
+def _across_shards(node: Node, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A collective's result also depends on what the other shards hold."""
+    named = jax.tree.leaves([node.params.get("axes"), node.params.get("axis_name")])
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    axes = tuple(name for name in named if name in manual)
+    return (lax.pmax(pair[0], axes), lax.pmin(pair[1], axes)) if axes else pair

@@ -12,20 +12,27 @@ from typing import Any, overload
 from jaxcast._diagnostics.stats import CastStats
 from jaxcast._diagnostics.tables import Table
 
-_MOST_ROWS, _WIDEST = 20, 44
+MOST_ROWS = 20
+_WIDEST = 44
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """The casts between two dtypes at one line and scope, in one direction, added up.
 
-    Attributes:
-        source: The user's file:line.
+    Args:
+        source: Your `file:line`.
+        from_dtype, to_dtype: The cast.
+        stats: What it lost.
         scope: The path of `jax.named_scope`s, which in Flax linen names the layer.
         backward: Whether they belong to a backward pass.
         amax: The largest finite magnitude that they were given.
         rescale: If values overflow or underflow, a power of two to multiply them by first, under
             which none would. None if there is no such number, or no need.
+
+    >>> _, (entry,) = jaxcast.audit(lambda x: x.astype(jnp.int8))(jnp.array([4.0, 300.0]))
+    >>> print(entry.from_dtype, entry.to_dtype, entry.stats.overflow, entry.amax, entry.rescale)
+    float32 int8 1 300.0 0.25
     """
 
     __module__ = "jaxcast"
@@ -43,7 +50,20 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """The operation that first made NaN from inputs without NaN, or infinity from finite ones."""
+    """Where a result's first NaN or infinity came from: a report's `first_nonfinite`.
+
+    Args:
+        source: Your `file:line`.
+        scope: The path of `jax.named_scope`s.
+        operation: The primitive that made NaN from inputs without NaN, or infinity from finite
+            ones. It is "argument" or "constant" if the function was given such a value.
+
+    >>> _, report = jaxcast.audit(jnp.log)(jnp.zeros(1))
+    >>> report.first_nonfinite.operation
+    'log'
+    """
+
+    __module__ = "jaxcast"
 
     source: str
     scope: str
@@ -53,9 +73,15 @@ class Origin:
 class Report(Sequence[Entry]):
     """Entries, worst first: by overflow, then by underflow, NaN inputs and inexact values.
 
-    Attributes:
-        first_nonfinite: None if the result is finite. Otherwise it has the `source`, `scope` and
-            `operation` of the first NaN or infinity.
+    Args:
+        entries: The `Entry` values, in any order.
+        first_nonfinite: None if the result is finite, and otherwise an `Origin`.
+        unseen: The operations whose casts could not be counted.
+
+    >>> both = lambda x: (x.astype("float16"), x.astype("int8"))
+    >>> _, report = jaxcast.audit(both)(jnp.float32(300))
+    >>> [str(entry.to_dtype) for entry in report]
+    ['int8', 'float16']
     """
 
     __module__ = "jaxcast"
@@ -92,32 +118,28 @@ class Report(Sequence[Entry]):
         return iter(self._entries)
 
     def _table(self) -> Table:
-        shown = self._entries[:_MOST_ROWS]
+        shown = self._entries[:MOST_ROWS]
         texts = {
-            "source": [_short(entry.source) for entry in shown],
-            "scope": [_short(entry.scope) for entry in shown],
-            "pass": ["backward" * entry.backward for entry in shown],
+            "source": [shortened(entry.source) for entry in shown],
+            "scope": [shortened(entry.scope) for entry in shown],
+            "pass": ["backward" if entry.backward else "" for entry in shown],
             "cast": [f"{entry.from_dtype} -> {entry.to_dtype}" for entry in shown],
         }
         numbers = {
             name: [f"{getattr(entry.stats, name):,}" for entry in shown]
             for name in ("size", "overflow", "underflow", "nan", "inexact")
         }
-        numbers["amax"] = [f"{entry.amax:.3g}" * (entry.amax == entry.amax) for entry in shown]
+        numbers["amax"] = ["" if math.isnan(e.amax) else f"{e.amax:.3g}" for e in shown]
         numbers["rescale"] = [f"2**{math.log2(e.rescale):.0f}" if e.rescale else "" for e in shown]
-        columns = {name: cells for name, cells in (texts | numbers).items() if any(cells)}
-        rows = list(zip(*columns.values(), strict=True))
-        return Table(list(columns), rows, text_columns=len(texts.keys() & columns.keys()))
+        return table_of(texts, numbers)
 
     def _notes(self) -> list[str]:
         notes = [] if self else ["No lossy cast was seen."]
-        if len(self) > _MOST_ROWS:
-            notes.append(
-                f"{len(self) - _MOST_ROWS:,} more entries follow: print report[{_MOST_ROWS}:]."
-            )
+        if more := note_of_more(len(self)):
+            notes.append(more)
         notes += [f"The casts inside {body} were not seen." for body in dict.fromkeys(self._unseen)]
         if origin := self.first_nonfinite:
-            place = _short(origin.source) + f" in {origin.scope}" * bool(origin.scope)
+            place = shortened(origin.source) + (f" in {origin.scope}" if origin.scope else "")
             notes.append(
                 f"The result is not finite. The first cause: {origin.operation}, at {place}."
             )
@@ -131,7 +153,19 @@ class Report(Sequence[Entry]):
         return (self._table().html() if self else "") + notes
 
 
-def _short(path: str) -> str:
+def table_of(texts: dict[str, list[str]], numbers: dict[str, list[str]]) -> Table:
+    """A table of those columns that are not empty."""
+    columns = {name: cells for name, cells in (texts | numbers).items() if any(cells)}
+    rows = list(zip(*columns.values(), strict=True))
+    return Table(list(columns), rows, text_columns=len(texts.keys() & columns.keys()))
+
+
+def note_of_more(count: int) -> str:
+    more = count - MOST_ROWS
+    return f"{more:,} more entries follow: print report[{MOST_ROWS}:]." if more > 0 else ""
+
+
+def shortened(path: str) -> str:
     """The end says the most, of a file's path as of a scope's."""
     path = path.removeprefix(os.getcwd() + os.sep)
     return path if len(path) <= _WIDEST else f"...{path[3 - _WIDEST :]}"

@@ -12,8 +12,6 @@ from jax.experimental import pallas
 import jaxcast
 from jaxcast import audit
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = jnp.array([1.0, 1e9, 1e-9, 0.1])
 
 
@@ -234,7 +232,8 @@ def in_a_kernel(x):
     ],
 )
 def test_code_for_one_element_and_kernels_are_left_alone(function):
-    result, report = audit(jax.jit(function))(X)
+    with pytest.warns(match="audit does not count the casts of the"):
+        result, report = audit(jax.jit(function))(X)
     assert_same(result, jax.jit(function)(X))
     assert not report and "were not seen" in repr(report)
 
@@ -334,8 +333,9 @@ def test_a_second_call_traces_nothing():
         traces.append(name)
         return x.astype("bfloat16")
 
+    audited = audit(function)
     for scale in (1, 2):
-        assert audit(function)(X * scale, "a")[1][0].amax == 1e9 * scale
+        assert audited(X * scale, "a")[1][0].amax == 1e9 * scale
     assert traces == ["a"]
 
 

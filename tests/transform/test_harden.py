@@ -87,7 +87,8 @@ def test_drawn_programs(seed):
 
     before, want = both(plain), both(edited)
     assert before[0] != want[0]
-    np.testing.assert_array_equal(both(harden(plain, where=lambda site: False)), before)
+    with pytest.warns(match="picked none"):
+        np.testing.assert_array_equal(both(harden(plain, where=lambda site: False)), before)
     inside = harden(jax.value_and_grad(plain), overflow="saturate")(x)
     for got in (
         both(harden(plain, overflow="saturate")),
@@ -153,7 +154,9 @@ def test_a_body_that_cannot_be_entered():
     function = lambda x: lax.reduce(x, 0.0, lambda a, b: a + b.astype("f2").astype("f4"), [0])  # noqa: E731
     with pytest.warns(match="cannot reach inside reduce, so it leaves the cast at"):
         assert harden(function, overflow="saturate")(BIG) == np.inf
-    harden(function, where=lambda site: False)(BIG)
+    with pytest.warns(match="where= picked none of the 2 sites") as warned:
+        harden(function, where=lambda site: False)(BIG)
+    assert len(warned) == 1
 
 
 def test_shardings_and_refs_are_kept():

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-pytestmark = [pytest.mark.sweep, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.sweep
 
 
 def test_minilm():

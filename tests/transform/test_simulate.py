@@ -11,8 +11,6 @@ from jax import lax
 
 from jaxcast import Recipe, dot_general, harden, simulate
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X, KEY = normal(6, 40), np.uint32([1, 2])
 DOT = functools.partial(dot_general, recipe="mxfp8")
 
@@ -50,7 +48,9 @@ def test_einsum_tied_embeddings_and_stacked_layers():
         )
         return product(x, params["table"].T)[:, :8] + product(x, joined) + x @ (joined * 2)
 
-    assert_equivalent(model, functools.partial(model, product=times), params)
+    with pytest.warns(match="computed from weights") as warned:
+        assert_equivalent(model, functools.partial(model, product=times), params)
+    assert len(warned) == 1
 
 
 def test_a_weight_on_the_left():
@@ -68,7 +68,8 @@ def test_flax_linen():
 
     params, seen = model().init(jax.random.key(0), X), []
     assert_equivalent(model().apply, model(dot_general=DOT).apply, params)
-    unchanged = simulate(lambda p, x: model().apply(p, x), "fp8", where=seen.append)(params, X)
+    with pytest.warns(match="picked none of the 2 sites"):
+        unchanged = simulate(lambda p, x: model().apply(p, x), "fp8", where=seen.append)(params, X)
     np.testing.assert_allclose(unchanged, model().apply(params, X), atol=1e-5)
     assert [site.weight for site in seen] == [f"['params']['layers_{i}']['kernel']" for i in (0, 2)]
     assert seen[1].scope.endswith("layers_2") and seen[1].source.startswith(__file__)
@@ -132,10 +133,18 @@ def test_a_custom_derivative_is_kept():
     [
         (jax.grad(lambda w, x: (x @ w).sum()), "fp8", "Give it the forward function"),
         (lambda w, x: x @ (2 * w), "fp8", "found no product"),
-        (lambda w, x: x @ w, "nvfp4", "needs a key"),
+        (lambda w, x: x @ w, lambda site: "fp6", "Unknown recipe"),
         (lambda w, x: x @ w, "fp6", "Unknown recipe"),
     ],
 )
 def test_errors(function, recipe, words):
     with pytest.raises(ValueError, match=words):
         simulate(function, recipe)(normal(40, 4), X)
+
+
+def test_only_a_stochastic_gradient_needs_a_key():
+    w, layer = normal(40, 4), simulate(lambda w, x: (x @ w).sum(), "nvfp4")
+    want = dot_general(X, w, (((1,), (0,)), ((), ())), recipe="nvfp4", key=KEY).sum()
+    assert layer(w, X) == pytest.approx(float(want), 1e-5)
+    with pytest.raises(ValueError, match="needs a key"):
+        jax.grad(layer)(w, X)

@@ -1,0 +1,1 @@
+"""From a call with any arguments to a compiled, rewritten program."""

@@ -1,0 +1,1 @@
+"""Tracing a jaxpr again, with the changes that a `Pass` asks for."""
