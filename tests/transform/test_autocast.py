@@ -1,0 +1,286 @@
+"""`autocast` equals the model edited by hand in bfloat16, and cannot overflow in float16."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import cpu_mesh, normal
+from jax import lax
+
+import jaxcast
+from jaxcast import astype, audit, autocast, harden, simulate
+
+X = jnp.asarray(normal(6, 16))
+GROUPS = np.int32([2, 0, 4])
+PARAMS = {
+    "layers": normal(3, 16, 16, seed=1) / 4,
+    "kernel": normal(3, 2, 4, seed=2) / 2,
+    "experts": normal(3, 16, 5, seed=3) / 4,
+}
+
+
+def as_written(product):
+    return product
+
+
+def by_hand(product):
+    def edited(a, b):
+        return astype(product(astype(a, "bfloat16"), astype(b, "bfloat16")), "float32")
+
+    return edited
+
+
+def convolve(images, kernel):
+    numbers = "NWC", "WIO", "NWC"
+    return lax.conv_general_dilated(
+        images, kernel, (1,), "SAME", None, (2,), numbers, feature_group_count=2
+    )
+
+
+def model(params, x, edit=as_written):
+    dot = edit(jnp.matmul)
+    x = lax.scan(lambda x, w: (x + jnp.tanh(dot(x, w)), None), x, params["layers"])[0]
+    x = dot(jax.nn.softmax(dot(x, x.T) / 16), x)
+    x = edit(convolve)(x.reshape(6, 4, 4), params["kernel"]).reshape(6, 16)
+    return jnp.sin(edit(lambda a, b: lax.ragged_dot(a, b, GROUPS))(x, params["experts"])).sum()
+
+
+def assert_close(got, want, tolerance):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert a.dtype == b.dtype
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
+
+
+def error(got, want):
+    got, want = (np.hstack([np.ravel(x) for x in jax.tree.leaves(it)]) for it in (got, want))
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        jax.value_and_grad,
+        lambda f: lambda p, x: jax.jvp(f, (p, x), (p, x)),
+        lambda f: jax.vmap(lambda p, x: jax.grad(f, 1)(p, x * X), (None, 0)),
+    ],
+    ids=["reverse", "forward", "vmap"],
+)
+def test_bfloat16_is_the_model_edited_by_hand(derivative):
+    def dense(params, x, edit=as_written):  # A ragged dot cannot be vmapped over its rows alone.
+        layer = lambda x, w: (jnp.tanh(edit(jnp.matmul)(x, w)), None)  # noqa: E731
+        return lax.scan(layer, x, params["layers"])[0].sum()
+
+    function = model if derivative is jax.value_and_grad else dense
+    got, want, plain = (
+        jax.jit(derivative(f))(PARAMS, X)
+        for f in (autocast(function), functools.partial(function, edit=by_hand), function)
+    )
+    assert_close(got, want, 1e-6)
+    assert error(plain, want) > 1e-4
+
+
+def test_second_derivatives_and_a_gradient_inside():
+    def loss(w, x, edit=as_written):
+        return jnp.tanh(edit(jnp.matmul)(x, w)).sum()
+
+    w, edited = PARAMS["layers"][0], functools.partial(loss, edit=by_hand)
+    penalty = lambda f: jax.jit(jax.grad(lambda w: (jax.grad(f, 1)(w, X) ** 2).sum()))(w)  # noqa: E731
+    assert_close(penalty(autocast(loss)), penalty(edited), 1e-6)
+    assert_close(autocast(jax.grad(loss))(w, X), jax.jit(jax.grad(edited))(w, X), 1e-6)
+    assert error(penalty(autocast(loss, "float16")), penalty(loss)) < 3e-3
+
+
+def test_float16_needs_no_loss_scale():
+    @jax.jit
+    def gradient(scale):
+        return jax.grad(lambda p: scale * autocast(model, "float16")(p, X))(PARAMS)
+
+    unit = gradient(1.0)
+    assert 1e-5 < error(unit, jax.jit(jax.grad(model))(PARAMS, X)) < 5e-3
+    for scale in (2.0**-40, 2.0**30):
+        assert_close(jax.tree.map(lambda g, s=scale: g / s, gradient(scale)), unit, 0)
+
+
+def test_float16_takes_activations_past_its_range():
+    def feed_forward(w, x):
+        return jnp.square((jax.nn.relu(x @ w[0]) * 1e5) @ w[1] / 1e5).mean()
+
+    got, want = (
+        jax.jit(jax.value_and_grad(f))(PARAMS["layers"], X)
+        for f in (autocast(feed_forward, "float16"), feed_forward)
+    )
+    assert error(got, want) < 2e-3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_products_that_are_left(dtype):
+    def left(w, x):
+        return [
+            jnp.matmul(x, w, precision="highest"),
+            jnp.matmul(x, w, precision="F32_F32_F32"),
+            x[:, :1] @ w[:1],
+            jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="mxfp8"),
+        ]
+
+    w = PARAMS["layers"][0]
+    assert_close(autocast(left, dtype)(w, X), jax.jit(left)(w, X), 1e-6)
+
+
+def test_one_operand_may_be_narrow_already():
+    w = PARAMS["layers"][0].astype("bfloat16")
+    got = autocast(functools.partial(jnp.dot, preferred_element_type="float32"))(X, w)
+    assert_close(got, by_hand(jnp.dot)(X, w), 0)
+
+
+def test_where_keeps_a_router_in_float32():
+    def experts(params, x):
+        with jax.named_scope("router"):
+            gates = x @ params["gate"]
+        return gates, x @ params["up"].T
+
+    params, seen = {"gate": PARAMS["layers"][0], "up": PARAMS["layers"][1]}, []
+    gates, up = autocast(experts, where=lambda s: seen.append(s) or s.scope != "router")(params, X)
+    assert [site.weight for site in seen] == ["['gate']", "['up']"]
+    assert_close((gates, up), (X @ params["gate"], by_hand(jnp.matmul)(X, params["up"].T)), 1e-6)
+
+
+def stored_by_loops(function, *arguments):
+    """The dtypes of the stacks that a gradient's forward loop writes."""
+    eqns = jax.make_jaxpr(lambda *xs: jax.vjp(function, *xs))(*arguments).eqns
+    while not any(eqn.primitive.name == "scan" for eqn in eqns):
+        eqns = [
+            inner for eqn in eqns if "jaxpr" in eqn.params for inner in eqn.params["jaxpr"].eqns
+        ]
+    (loop,) = (eqn for eqn in eqns if eqn.primitive.name == "scan")
+    return sorted(var.aval.dtype.name for var in loop.outvars if var.aval.ndim == 3)
+
+
+def stack(layers, x, wrap=as_written):
+    def layer(x, w):
+        return x + jnp.sin(jnp.exp(jnp.tanh(x @ w))), None
+
+    return lax.scan(wrap(layer), x, layers)[0]
+
+
+def test_a_loop_keeps_only_its_narrow_values():
+    layers = PARAMS["layers"]
+    assert stored_by_loops(stack, layers, X).count("float32") >= 4
+    assert stored_by_loops(autocast(stack), layers, X) == ["bfloat16"] * 3
+    in_half = stored_by_loops(autocast(stack, "float16"), layers, X)
+    assert in_half == ["float16", "float16", "float32", "float32"]  # The last is the carry.
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_user_s_remat_is_respected(dtype):
+    function = functools.partial(stack, wrap=jax.checkpoint)
+    assert stored_by_loops(autocast(function, dtype), PARAMS["layers"], X) == ["float32"]
+
+
+def test_effects_in_a_loop_happen_once():
+    calls = []
+
+    def noisy(layer):
+        return lambda x, w: (jax.debug.callback(calls.append, x[0, 0]), layer(x, w))[1]
+
+    jax.grad(lambda w: autocast(stack)(w, X, noisy).sum())(PARAMS["layers"])
+    jax.effects_barrier()
+    assert len(calls) == 3
+
+
+def attention(w, x, dense=jnp.matmul, dot=jnp.matmul):
+    q = dense(x, w)
+    return dot(jax.nn.softmax(dot(q, q.T)), q)
+
+
+def test_with_the_other_passes():
+    w = PARAMS["layers"][0]
+    fp8 = lambda x, w: jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fp8")  # noqa: E731
+    dot = by_hand(jnp.matmul)
+    assert_close(autocast(simulate(attention, "fp8"))(w, X), attention(w, X, fp8, dot), 1e-6)
+    assert_close(
+        simulate(autocast(attention), "fp8")(w, X), attention(w, X, by_hand(fp8), dot), 1e-6
+    )
+    assert_close(harden(autocast(attention))(w, X), attention(w, X, dot, dot), 1e-6)
+    with pytest.raises(ValueError, match=r"autocast\(jaxcast.simulate\(fn, recipe\), 'float16'\)"):
+        simulate(autocast(attention, "float16"), "fp8")(w, X)
+    for dtype in ("bfloat16", "float16"):
+        report = audit(autocast(attention, dtype))(w, X)[1]
+        assert {entry.to_dtype.name for entry in report} == {dtype}
+        assert all(entry.source.startswith(__file__) and not entry.scope for entry in report)
+        assert sum(entry.stats.size for entry in report) == 16 * 16 + 4 * 6 * 16 + 6 * 6
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_sharded(axis_type, dtype):
+    gradient = jax.jit(jax.grad(lambda w, x: autocast(stack, dtype)(w, x).sum()))
+    want = gradient(PARAMS["layers"], X)
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        got = gradient(jax.device_put(PARAMS["layers"], jax.P()), jax.device_put(X, jax.P("a")))
+    assert error(got, want) < 1e-2
+
+
+def test_custom_rules_are_kept_and_narrowed():
+    def layer(edit):
+        dot = edit(jnp.matmul)
+        function = jax.custom_vjp(lambda w, x: dot(x, w))
+        function.defvjp(lambda w, x: (dot(x, w), x), lambda x, g: (3 * dot(x.T, g), None))
+        return lambda w, x: jnp.sin(function(w, x)).sum()
+
+    w = PARAMS["layers"][0]
+    got, want = (jax.grad(f)(w, X) for f in (autocast(layer(as_written)), layer(by_hand)))
+    assert_close(got, want, 1e-6)
+
+
+def check_unedited(loss, model, grad=jax.grad):
+    want = grad(loss)(model)
+    for dtype, least, most in (("bfloat16", 5e-4, 2e-2), ("float16", 1e-5, 2e-3)):
+        assert least < error(grad(autocast(loss, dtype))(model), want) < most
+
+
+def test_flax_linen():
+    nn = pytest.importorskip("flax.linen")
+    layers = nn.ConvTranspose(4, (3,), 2), nn.LayerNorm(), nn.MultiHeadAttention(2), nn.Dense(3)
+    model, x = nn.Sequential(layers), X.reshape(2, 6, 8)
+    params = jax.jit(model.init)(jax.random.key(0), x)
+    check_unedited(
+        lambda p: jnp.sin(model.apply(p, x)).sum(), params, lambda f: jax.jit(jax.grad(f))
+    )
+
+
+def test_flax_nnx(nnx):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(16, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))
+    check_unedited(lambda model: jnp.sin(model(X)).sum(), model, nnx.grad)
+
+
+def test_equinox():
+    eqx = pytest.importorskip("equinox")
+    model = eqx.nn.Sequential([eqx.nn.MLP(16, 3, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0)])
+    check_unedited(lambda model: jnp.sin(jax.vmap(model)(X)).sum(), model, eqx.filter_grad)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "words"),
+    [
+        (lambda w, x: x * w[0], "bfloat16", "Write the model in float32"),
+        (
+            lambda w, x: x.astype("bfloat16") @ w.astype("bfloat16"),
+            "float16",
+            "no product of float32",
+        ),
+        (jax.grad(lambda w, x: (x @ w).sum()), "float16", r"jax.grad\(jaxcast.autocast\(loss"),
+        (jnp.matmul, "float8_e4m3fn", r"write jaxcast.autocast\(jaxcast.simulate"),
+        (jnp.matmul, "bf16", "is 'bfloat16' or 'float16'"),
+    ],
+)
+def test_mistakes(function, dtype, words):
+    with pytest.raises(ValueError, match=words):
+        autocast(function, dtype)(PARAMS["layers"][0], X)
+
+
+def test_float16_has_no_forward_mode():
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(autocast(jnp.matmul, "float16"), (X, X.T), (X, X.T))
