@@ -15,6 +15,7 @@ from jaxcast._products.recipes import Recipe
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
 from jaxcast._transform.audit import audit
+from jaxcast._transform.audit_products import audit_products
 from jaxcast._transform.autocast import autocast
 from jaxcast._transform.harden import harden
 from jaxcast._transform.report import Entry, Origin, Report
@@ -36,6 +37,7 @@ __all__ = [
     "Site",
     "astype",
     "audit",
+    "audit_products",
     "autocast",
     "checkpoint",
     "dequantize",
