@@ -17,6 +17,7 @@ from jaxcast._scaled.quantized import Quantized
 from jaxcast._transform.audit import audit
 from jaxcast._transform.audit_products import audit_products
 from jaxcast._transform.autocast import autocast
+from jaxcast._transform.dequantizing import dequantizing
 from jaxcast._transform.harden import harden
 from jaxcast._transform.report import Entry, Origin, Report
 from jaxcast._transform.simulate import simulate
@@ -41,6 +42,7 @@ __all__ = [
     "autocast",
     "checkpoint",
     "dequantize",
+    "dequantizing",
     "dot_general",
     "explain",
     "fake_quantize",
