@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,12 +17,12 @@ import numpy as np
 
 from jaxcast._formats.formats import is_supported
 from jaxcast._formats.modes import check_name
-from jaxcast._layouts import compressed, files, models, own
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._layouts import compressed, files, loading, own, placing
+from jaxcast._layouts.compressed import groups, writing
 from jaxcast._scaled.quantized import Quantized
 
 __all__ = ["load", "quantization_config", "save"]
-
-_CONFIG = "quantization_config"
 
 
 def save(
@@ -31,14 +31,23 @@ def save(
     /,
     *,
     layout: Literal["jaxcast", "compressed-tensors"] = "jaxcast",
+    activations: str | ScaledFormat | None = None,
 ) -> None:
-    """Writes one safetensors file, whole or not at all, with 4-bit and 2-bit elements packed.
+    """Writes one safetensors file, whole or not at all, with narrow elements packed.
 
     Args:
+        path: The file to write. Its folder must exist.
         tensors: Arrays and `Quantized` values, by name.
         layout: "jaxcast" gives back every dtype and format bit for bit. "compressed-tensors" is
             what Transformers and vLLM read: it takes quantized `<module>.weight` matrices as
-            [out, in], and their entry for config.json is `quantization_config(tensors)`.
+            [out, in], and their entry for config.json is `quantization_config(tensors)`. With it,
+            `save` warns of what vLLM would misread, ignore or refuse.
+        activations: For "compressed-tensors", the scaled format in which a server should round the
+            inputs of the quantized layers. If it has one scale for the whole array, or a tensor
+            scale, `tensors` must hold that multiplier as `<module>.input_scale`.
+
+    Returns:
+        None.
 
     >>> w = jaxcast.quantize(jnp.ones((8, 64)), "mxfp4")
     >>> jaxcast.checkpoint.save("model.safetensors", {"w": w, "step": jnp.array(7)})
@@ -46,67 +55,84 @@ def save(
     Quantized(mxfp4, shape=(8, 64), axis=-1, dtype=float32, 4.25 bits per value)
     """
     check_name("layout", layout, ("jaxcast", compressed.METHOD))
+    if layout == "jaxcast" and activations is not None:
+        raise ValueError(f"activations is for servers, so it needs layout={compressed.METHOD!r}.")
     tensors = _checked(tensors)
-    on_host = ((name, _on_host(x)) for name, x in files.progress(tensors.items(), "Saving"))
+    shown = files.progress(tensors.items(), "Saving")
+    on_host = ((name, jax.tree.map(np.asarray, x)) for name, x in shown)
     if layout == "jaxcast":
-        arrays, metadata = own.encode(on_host, tensors)
-    else:
-        metadata = {"format": "pt", _CONFIG: json.dumps(compressed.config(tensors))}
-        arrays = compressed.encode(on_host)
-    files.write(Path(path), arrays, metadata)
+        files.write(Path(path), *own.encode(on_host, tensors))
+        return
+    by_module = groups.groups_of(tensors, activations)
+    inputs = writing.static_inputs(tensors, by_module, activations)
+    arrays = writing.encode(on_host, by_module, inputs)
+    config = json.dumps(groups.quantization_config(by_module))
+    files.write(Path(path), arrays, {"format": "pt", compressed.CONFIG_KEY: config})
 
 
-def quantization_config(tensors: Mapping[str, Any], /) -> dict[str, Any]:
-    """The entry "quantization_config" of config.json, for the layout "compressed-tensors".
+def quantization_config(
+    tensors: Mapping[str, Any], /, *, activations: str | ScaledFormat | None = None
+) -> dict[str, Any]:
+    """Describes a file of the layout "compressed-tensors" to Transformers and vLLM.
+
+    Args:
+        tensors: What you pass to `save`.
+        activations: What you pass to `save`.
+
+    Returns:
+        The entry "quantization_config" of the model's config.json.
 
     >>> w = jaxcast.quantize(jnp.ones((8, 64)), "nvfp4")
     >>> jaxcast.checkpoint.quantization_config({"head.weight": w})["format"]
     'nvfp4-pack-quantized'
     """
-    return compressed.config(_checked(tensors))
+    tensors = _checked(tensors)
+    by_module = groups.groups_of(tensors, activations)
+    # A server would run with unset scales if the config announced ones that are not there.
+    writing.static_inputs(tensors, by_module, activations)
+    return groups.quantization_config(by_module)
 
 
-def load(path: str | os.PathLike[str], /) -> dict[str, Any]:
-    """Reads a safetensors file, or a model's folder with its shards and config.json.
+def load(
+    path: str | os.PathLike[str],
+    /,
+    *,
+    sharding: Callable[[str, tuple[int, ...]], Any] | None = None,
+    raw: bool = False,
+) -> dict[str, Any]:
+    """Reads a checkpoint, and puts each quantized weight together as one `Quantized`.
 
-    It knows both layouts of `save`, DeepSeek's fp8, gpt-oss's MXFP4 and ModelOpt's NVFP4. Each
-    quantized weight becomes one `Quantized`, under its dense name and in its dense shape. All else
-    comes back as stored. Every array is NumPy's, on the host.
+    It knows both layouts of `save`, AWQ, GPTQ, the fp8 layouts, DeepSeek-V4, gpt-oss and ModelOpt.
+    Codes that it cannot put together with their scale are an error.
+
+    Args:
+        path: A safetensors file, or a model's folder with its shards and config.json.
+        sharding: A function of a tensor's name and dense shape, which returns a `Sharding`, a
+            device, or None for the host. Each tensor goes there before the next is read.
+        raw: Whether to return every tensor as it is stored, packed codes and scales apart.
+
+    Returns:
+        Arrays and `Quantized` values, by name. A quantized weight has its dense name and shape.
+        The arrays are NumPy's, inside a `Quantized` too, unless `sharding` places them.
 
     >>> jaxcast.checkpoint.save("ids.safetensors", {"ids": jnp.arange(3, dtype="uint8")})
     >>> jaxcast.checkpoint.load("ids.safetensors")
     {'ids': array([0, 1, 2], dtype=uint8)}
+    >>> jaxcast.checkpoint.load("ids.safetensors", sharding=lambda name, shape: jax.devices()[0])
+    {'ids': Array([0, 1, 2], dtype=uint8)}
     """
-    path = Path(path)
-    scheme, dtype = models.configuration(path) if path.is_dir() else (None, None)
-    shards = files.shards(path) if path.is_dir() else {path: []}
-    tensors: dict[str, Any] = {}
-    is_foreign = False
-    for shard, promised in files.progress(shards.items(), "Loading", "file"):
-        found: dict[str, Any]
-        found, metadata = files.read(shard)
-        if own.KEY in metadata:
-            found = own.decode(found, metadata[own.KEY], shard)
-        elif _CONFIG in metadata:
-            scheme = scheme or files.parse_json(metadata[_CONFIG], f"The metadata of {shard}")
-        is_foreign |= own.KEY not in metadata
-        for name in set(promised) - found.keys():
-            raise ValueError(f"{shard} lacks {name}, which the model's index puts there.")
-        for name in found.keys() & tensors.keys():
-            raise ValueError(f"{name} is in {shard}, and in another shard too.")
-        tensors |= found
-        del found  # so that each packed tensor is freed once it is unpacked
-    if is_foreign and not scheme and (sign := models.telltale(tensors)):
-        folder = path if path.is_dir() else path.parent
-        scheme, dtype = models.configuration(folder)
-        if not scheme:
-            raise ValueError(
-                f"{sign} in {path} is quantized, but nothing says how. Put the model's "
-                f"config.json, with its {_CONFIG}, in {folder}."
-            )
-    if is_foreign and scheme:
-        models.assemble(tensors, scheme, dtype, path)
-    return tensors
+    if sharding is not None and not callable(sharding):
+        raise TypeError(
+            f"sharding must be a function of a name and a shape, not a {type(sharding).__name__}. "
+            "To put every tensor in one place, pass lambda name, shape: that_place."
+        )
+    if not isinstance(raw, bool):
+        raise TypeError(f"raw must be True or False, not {raw!r}.")
+    readers = loading.raw_readers(Path(path)) if raw else loading.readers(Path(path))
+    return {
+        name: placing.placed(name, read(), sharding)
+        for name, read in files.progress(readers.items(), "Loading")
+    }
 
 
 def _checked(tensors: Any) -> dict[str, Any]:
@@ -116,6 +142,8 @@ def _checked(tensors: Any) -> dict[str, Any]:
     for name, x in tensors.items():
         if not isinstance(name, str):
             raise TypeError(f"A tensor's name must be a string, not {name!r}.")
+        if type(x) in (int, float) and name.endswith((".input_scale", ".input_zero_point")):
+            x = np.array(x)
         if isinstance(x, np.ndarray) and not x.dtype.isnative:
             x = x.astype(x.dtype.newbyteorder("="))
         is_array = isinstance(x, jax.Array | np.ndarray | np.generic) and is_supported(x.dtype)
@@ -127,7 +155,3 @@ def _checked(tensors: Any) -> dict[str, Any]:
         # A tree.map may have changed a Quantized's arrays since they were last checked.
         checked[name] = dataclasses.replace(x) if isinstance(x, Quantized) else x
     return checked
-
-
-def _on_host(x: Any) -> Any:
-    return jax.tree.map(np.asarray, x)

@@ -1,1 +1,1 @@
-"""How checkpoints lay quantized tensors out. Each layout is a module."""
+"""How checkpoints lay quantized tensors out. `models.LAYOUTS` lists those of other tools."""

@@ -1,32 +1,30 @@
-"""Safetensors files, and the folders of shards that Hugging Face makes of them."""
+"""Safetensors files: writing one whole, and reading one tensor at a time."""
 
 from __future__ import annotations
 
-import json
 import math
 import os
-import re
 import tempfile
-from collections.abc import Iterable
-from pathlib import Path, PureWindowsPath
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from jaxcast._layouts.documents import parse_json
 from jaxcast._layouts.packing import unpack
 
 Arrays = dict[str, NDArray[Any]]
+#: For each name, the function that reads its array or `Quantized` from the files.
+Readers = dict[str, Callable[[], Any]]
 _Item = TypeVar("_Item")
 
 #: The dtypes that safetensors has, by its names for them.
 DTYPES = {
-    **{
-        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-        for kind in ("int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -37,6 +35,8 @@ DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+#: The format has one packed type that others write and we only read.
+_READABLE = DTYPES | {"F4": "float4_e2m1fn"}
 
 
 def progress(items: Iterable[_Item], label: str, unit: str = "tensor") -> Iterable[_Item]:
@@ -57,7 +57,8 @@ def _library() -> Any:
 def write(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
     """Replaces the file only once the new one is whole."""
     library = _library()
-    arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}  # alive until written
+    # The library takes bare pointers, so this dictionary keeps the copies alive until it is done.
+    arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}
     specs = {
         name: library.TensorSpec(
             dtype=x.dtype.name, shape=x.shape, data_ptr=x.ctypes.data, data_len=x.nbytes
@@ -73,7 +74,8 @@ def write(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
         draft = Path(folder, path.name)
         draft.touch()
-        mode = (path if path.exists() else draft).stat().st_mode  # the library's would be private
+        # The library makes a file that only its owner can read, so the usual mode is put back.
+        mode = (path if path.exists() else draft).stat().st_mode
         try:
             library.serialize_file(specs, draft, metadata)
         except library.SafetensorError as error:
@@ -84,78 +86,60 @@ def write(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
         draft.replace(path)
 
 
-def read(path: Path) -> tuple[Arrays, dict[str, str]]:
-    """The tensors of one file, and its metadata."""
+class Stored(NamedTuple):
+    """A tensor that is still in its file."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    path: Path
+    span: range  # of its bytes in the file
+    stamp: tuple[int, int]  # of the file, when its header was read
+
+    def read(self) -> NDArray[Any]:
+        data = np.empty(len(self.span), np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.span.start)
+            if file.readinto(data.data) != data.size or _stamp(file.fileno()) != self.stamp:
+                raise OSError(f"{self.path} changed while it was being read. Load it again.")
+        if self.dtype == _READABLE["F4"]:
+            data = unpack(data, 4)[: math.prod(self.shape)]
+        return data.view(self.dtype).reshape(self.shape)
+
+
+class Header(NamedTuple):
+    path: Path
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def read_header(path: Path) -> Header:
+    """Checks a file's header against its length, and reads none of its body."""
     library = _library()
-    try:
-        # The library's own NumPy loader knows no fp8.
-        entries = library.deserialize(path.read_bytes())
-        with library.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-    except library.SafetensorError as error:
-        raise ValueError(
-            f"{path} is truncated, damaged or not a safetensors file ({error}). Copy it again."
-        ) from None
-    arrays = {}
-    for name, entry in sorted(entries, key=lambda it: it[0]):
-        data, shape = np.frombuffer(entry["data"], np.uint8), entry["shape"]
-        if entry["dtype"] == "F4":
-            arrays[name] = unpack(data, 4)[: math.prod(shape)].view("float4_e2m1fn").reshape(shape)
-        elif entry["dtype"] in DTYPES:
-            arrays[name] = data.view(DTYPES[entry["dtype"]]).reshape(shape)
-        else:
-            raise ValueError(f"{path}: JAX cannot hold {name}, which is of type {entry['dtype']}.")
-    return arrays, metadata
-
-
-def _number(text: str) -> float:
-    """JSON does not tell 4.0 from 4."""
-    return int(value) if (value := float(text)).is_integer() else value
-
-
-def parse_json(text: str | bytes, where: Any) -> dict[str, Any]:
-    try:
-        value = json.loads(text, parse_float=_number)
-    except ValueError as error:
-        raise ValueError(f"{where} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{where} must hold a JSON object, not a {type(value).__name__}.")
-    return value
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """An absent file holds nothing."""
-    return parse_json(path.read_bytes(), path) if os.path.lexists(path) else {}
-
-
-def shards(folder: Path) -> dict[Path, list[str]]:
-    """A model's files, each with the tensors that its index promises there."""
-    if (folder / "model.safetensors").exists():  # which Transformers prefers too
-        return {folder / "model.safetensors": []}
-    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
-    if not found:
-        raise FileNotFoundError(f"{folder} holds no .safetensors file, and no index of them.")
-    if len(found) > 1 or re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$", found[0].name):
-        raise ValueError(
-            f"{folder} holds {', '.join(path.name for path in found)}, but no one index of a "
-            "model. Add its model.safetensors.index.json, or load one file."
-        )
-    return {found[0]: []} if found[0].suffix != ".json" else _indexed(found[0])
-
-
-def _indexed(index: Path) -> dict[Path, list[str]]:
-    places = read_json(index).get("weight_map")
-    if not (
-        places and isinstance(places, dict) and all(isinstance(f, str) for f in places.values())
-    ):
-        raise ValueError(f"{index} needs a weight_map from each tensor's name to its file's.")
-    promised: dict[Path, list[str]] = {}
-    for name, file in places.items():
-        # This judges the name alone, since Hugging Face's cache is made of symbolic links.
-        if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
-            raise ValueError(f"{index} names {file!r}, which lies outside the model's folder.")
-        promised.setdefault(index.parent / file, []).append(name)
-    for path in promised:
-        if not path.is_file():
-            raise FileNotFoundError(f"The shard {path} is missing, though {index.name} names it.")
-    return promised
+    with path.open("rb") as file:
+        try:
+            with library.safe_open(path, "numpy"):
+                pass
+        except library.SafetensorError as error:
+            is_pointer = file.read(64).startswith(b"version https://git-lfs")
+            cure = "It is a pointer of Git LFS: run git lfs pull" if is_pointer else "Copy it again"
+            raise ValueError(
+                f"{path} is truncated, damaged or not a safetensors file ({error}). {cure}."
+            ) from None
+        # The library reads no fp8 tensor into NumPy, and does not tell where one lies.
+        length = int.from_bytes(file.read(8), "little")
+        entries = parse_json(file.read(length), f"The header of {path}")
+        body, stamp = file.tell(), _stamp(file.fileno())
+    metadata = entries.pop("__metadata__", None) or {}
+    tensors = {}
+    for name, entry in sorted(entries.items()):
+        if entry["dtype"] not in _READABLE:
+            raise ValueError(f"{path}: jaxcast cannot read {name}, of type {entry['dtype']}.")
+        start, stop = entry["data_offsets"]
+        dtype, span = np.dtype(_READABLE[entry["dtype"]]), range(body + start, body + stop)
+        tensors[name] = Stored(dtype, tuple(entry["shape"]), path, span, stamp)
+    return Header(path, tensors, metadata)

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxcast._formats.formats import format_of
-from jaxcast._layouts.files import DTYPES, Arrays, parse_json
+from jaxcast import _compat
+from jaxcast._formats.formats import GRIDS, format_of
+from jaxcast._formats.parser import parse_scaled
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._layouts.documents import parse_json
+from jaxcast._layouts.files import DTYPES, Arrays, Header, Readers, Stored
 from jaxcast._layouts.packing import pack, unpack
-from jaxcast._scaled.formats import ScaledFormat, scaled_format
 from jaxcast._scaled.quantized import Quantized
 
 #: The key of the file's metadata that describes it.
 KEY = "jaxcast"
+#: It rises only if an earlier release would misread a file. One that meets a new dtype names it.
 VERSION = 1
 
 _PARTS = "data", "scale", "tensor_scale", "zero_point"
@@ -31,64 +37,101 @@ def _bits(dtype: np.dtype[Any]) -> int:
 def encode(
     tensors: Iterable[tuple[str, Any]], names: Iterable[str]
 ) -> tuple[Arrays, dict[str, str]]:
+    """The arrays and the metadata of the file. `names` has the name of each of `tensors`."""
     arrays: Arrays = {}
     taken, entries = {"__metadata__", *names}, {}
 
-    def store(key: str, x: NDArray[Any], is_free: bool = False) -> dict[str, Any]:
-        while key in taken and not is_free:
+    def unused(key: str) -> str:
+        while key in taken:
             key += "_"
         taken.add(key)
+        return key
+
+    def store(key: str, x: NDArray[Any]) -> dict[str, Any]:
         is_native = x.dtype.name in DTYPES.values()
         arrays[key] = x if is_native else pack(np.ravel(x).view(np.uint8), _bits(x.dtype))
         return {"key": key, "dtype": x.dtype.name, "shape": x.shape}
 
     for name, value in tensors:
         if not isinstance(value, Quantized):
-            entries[name] = store(name, value, is_free=name != "__metadata__")
+            entries[name] = store(unused(name) if name == "__metadata__" else name, value)
             continue
-        present = [part for part in _PARTS if getattr(value, part) is not None]
+        parts = {part: getattr(value, part) for part in _PARTS if getattr(value, part) is not None}
         entries[name] = {
-            "format": dataclasses.asdict(scaled_format(value.format, stored=True)),
+            "format": dataclasses.asdict(parse_scaled(value.format)),
             "axis": value.axis,
             "dtype": value.dtype.name,
-            "parts": {part: store(f"{name}.{part}", getattr(value, part)) for part in present},
+            "parts": {part: store(unused(f"{name}.{part}"), x) for part, x in parts.items()},
         }
     return arrays, {KEY: json.dumps({"version": VERSION, "tensors": entries})}
 
 
-def decode(arrays: Arrays, metadata: str, where: Any) -> dict[str, Any]:
-    """Empties `arrays` as it goes."""
-    description = parse_json(metadata, f"The metadata of {where}")
+def readers(header: Header) -> Readers:
+    path = header.path
+    description = parse_json(header.metadata[KEY], f"The metadata of {path}")
     version, entries = description.get("version"), description.get("tensors")
     if type(version) is int and version > VERSION:
         raise ValueError(
-            f"{where} has version {version} of jaxcast's layout, and this release reads up to "
+            f"{path} has version {version} of jaxcast's layout, and this release reads up to "
             f"version {VERSION}. Upgrade jaxcast."
         )
     if version != VERSION or not isinstance(entries, dict):
-        raise ValueError(f"The metadata of {where} is damaged: it needs a version and its tensors.")
-    tensors = {}
+        raise ValueError(f"The metadata of {path} is damaged: it needs a version and its tensors.")
+    unclaimed, found = dict(header.tensors), {}
     for name, entry in entries.items():
-        try:
-            tensors[name] = _tensor(arrays, entry)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"The metadata of {where} disagrees with {name!r}: {cause}") from None
-    if arrays:
-        raise ValueError(f"The metadata of {where} does not describe {next(iter(arrays))!r}.")
-    return tensors
+        _check_storable(name, entry, path)
+        with _blaming_metadata(name, path):
+            read = _reader(entry, unclaimed)
+        found[name] = _blaming_metadata(name, path)(read)
+    if unclaimed:
+        raise ValueError(f"The metadata of {path} does not describe {next(iter(unclaimed))!r}.")
+    return found
 
 
-def _tensor(arrays: Arrays, entry: dict[str, Any]) -> Any:
-    if "format" in entry:
-        parts = {part: _tensor(arrays, it) for part, it in entry["parts"].items()}
-        format = ScaledFormat(**entry["format"])
-        return Quantized(**parts, format=format, axis=entry["axis"], dtype=entry["dtype"])
-    x, dtype, shape = arrays.pop(entry["key"]), np.dtype(entry["dtype"]), tuple(entry["shape"])
-    size, is_native = math.prod(shape) * dtype.itemsize, dtype.name in DTYPES.values()
-    expected = (dtype.name, shape) if is_native else ("uint8", (-(-size * _bits(dtype) // 8),))
-    if (x.dtype.name, x.shape) != expected:
+def _check_storable(name: str, entry: dict[str, Any], path: Path) -> None:
+    """A file from a newer JAX may hold a dtype that this one lacks, and is not damaged for that."""
+    with _blaming_metadata(name, path):
+        arrays = entry["parts"].values() if "parts" in entry else [entry]
+        lacking = [array["dtype"] for array in arrays if array["dtype"] in GRIDS]
+    if lacking:
         raise ValueError(
-            f"{entry['key']!r} holds {x.dtype}{list(x.shape)}, not {dtype}{list(shape)}."
+            f"{name!r} in {path} holds {lacking[0]}, which needs jax "
+            f"{_compat.FIRST_WITH_NEWER_FLOATS} or later."
         )
-    return x if is_native else unpack(x, _bits(dtype))[:size].view(dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def _blaming_metadata(name: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"The metadata of {path} disagrees with {name!r}: {cause}") from None
+
+
+def _reader(entry: dict[str, Any], unclaimed: dict[str, Stored]) -> Callable[[], Any]:
+    """Takes the tensors that an entry of the metadata describes out of `unclaimed`."""
+    if "format" not in entry:
+        return _array_reader(entry, unclaimed)
+    parts = {part: _array_reader(it, unclaimed) for part, it in entry["parts"].items()}
+    format, axis, dtype = ScaledFormat(**entry["format"]), entry["axis"], entry["dtype"]
+
+    def read() -> Quantized:
+        arrays = {part: read_part() for part, read_part in parts.items()}
+        return Quantized(**arrays, format=format, axis=axis, dtype=dtype)
+
+    return read
+
+
+def _array_reader(entry: dict[str, Any], unclaimed: dict[str, Stored]) -> Callable[[], Any]:
+    stored = unclaimed.pop(entry["key"])
+    dtype, shape = np.dtype(entry["dtype"]), tuple(entry["shape"])
+    size, is_native = math.prod(shape) * dtype.itemsize, dtype.name in DTYPES.values()
+    expected = (dtype.name, shape) if is_native else ("uint8", ((size * _bits(dtype) + 7) // 8,))
+    if (stored.dtype.name, stored.shape) != expected:
+        raise ValueError(
+            f"{entry['key']!r} holds {stored.dtype}{list(stored.shape)}, not {dtype}{list(shape)}."
+        )
+    if is_native:
+        return stored.read
+    return lambda: unpack(stored.read(), _bits(dtype))[:size].view(dtype).reshape(shape)
