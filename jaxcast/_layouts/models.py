@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcast._formats.unscaled import parse_dtype
-from jaxcast._layouts import codes, compressed, fp8, gpt_oss, modelopt
+from jaxcast._layouts import awq, codes, compressed, fp8, gpt_oss, gptq, modelopt
 from jaxcast._layouts.compressed import reading
 from jaxcast._layouts.files import Readers, Stored
 from jaxcast._layouts.folders import Description
@@ -19,6 +19,8 @@ from jaxcast._scaled.quantized import Quantized
 #: By the configuration's `quant_method`.
 LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     compressed.METHOD: reading.layout,
+    "awq": awq.layout,
+    "gptq": gptq.layout,
     "fp8": fp8.layout,
     "fbgemm_fp8": fp8.layout,
     "mxfp8": fp8.layout,
