@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +20,7 @@ from jaxcast._formats.formats import is_supported
 from jaxcast._formats.modes import check_name
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._layouts import compressed, files, loading, own, placing
-from jaxcast._layouts.compressed import groups, writing
+from jaxcast._layouts.compressed import groups, vllm, writing
 from jaxcast._scaled.quantized import Quantized
 
 __all__ = ["load", "quantization_config", "save"]
@@ -66,6 +67,8 @@ def save(
     by_module = groups.groups_of(tensors, activations)
     inputs = writing.static_inputs(tensors, by_module, activations)
     arrays = writing.encode(on_host, by_module, inputs)
+    for message in vllm.warnings_for(tensors, by_module):
+        warnings.warn(message, stacklevel=2)
     config = json.dumps(groups.quantization_config(by_module))
     files.write(Path(path), arrays, {"format": "pt", compressed.CONFIG_KEY: config})
 
