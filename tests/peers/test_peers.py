@@ -1,6 +1,5 @@
 """Checkpoints and numbers, against the tools that others use. `make test-peers` runs these."""
 
-import json
 import sys
 
 import numpy as np
@@ -8,11 +7,12 @@ import pytest
 import quantize_model
 import torch
 import transformers
+from checkpoints import values
 from compressed_tensors import compressors, quantization
 from helpers import assert_same, normal
-from safetensors.torch import save_file
+from tiny_models import add_to_config, assert_agree, in_transformers, tiny_llama
 
-from jaxcast import Quantized, ScaledFormat, checkpoint, dequantize, quantize
+from jaxcast import ScaledFormat, checkpoint, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -31,37 +31,6 @@ FORMATS = [
     ScaledFormat("uint8", -1, zero_point=True, **BF16),
     ScaledFormat("int8", -1, zero_point=True, **BF16),
 ]
-SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 64}
-HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
-
-
-def tiny_llama():
-    torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **HEADS)).bfloat16()
-
-
-def in_transformers(folder, **options):
-    """The dense weights that Transformers computes with."""
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    model, info = load(folder, output_loading_info=True, **options)
-    assert not any(info.values()), info
-    assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
-    return {name: x.float().numpy() for name, x in model.state_dict().items()}
-
-
-def assert_agree(ours, theirs, count):
-    quantized = {name: q for name, q in ours.items() if isinstance(q, Quantized)}
-    assert len(quantized) == count
-    for name, q in quantized.items():
-        # They multiply NVFP4's two scales in the model's dtype, and so round twice or more.
-        tolerance = 2**-6 if q.format == "nvfp4" else 0
-        values = np.asarray(dequantize(q, "bfloat16"), np.float32)
-        np.testing.assert_allclose(theirs[name], values, tolerance, err_msg=name)
-
-
-def add_to_config(folder, scheme):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
 
 
 @pytest.mark.parametrize("formats", [*([f] for f in FORMATS), FORMATS[::3]], ids=str)
@@ -73,6 +42,61 @@ def test_transformers_loads_what_we_write(formats, tmp_path):
     checkpoint.save(tmp_path / "model.safetensors", tensors, layout="compressed-tensors")
     add_to_config(tmp_path, checkpoint.quantization_config(tensors))
     assert_agree(tensors, in_transformers(tmp_path), 7)
+
+
+FP8, FP8_ROWS = ScaledFormat(E4M3, **BF16), ScaledFormat(E4M3, -1, **BF16)
+INT8, INT8_ROWS = ScaledFormat("int8", **BF16), ScaledFormat("int8", -1, **BF16)
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "preset"),
+    [
+        (INT8_ROWS, INT8_ROWS, "W8A8"),
+        (INT8_ROWS, INT8, None),
+        (ScaledFormat("int4", 128, **BF16), INT8_ROWS, "W4A8"),
+        (FP8, FP8, "FP8"),
+        (FP8_ROWS, FP8_ROWS, "FP8_DYNAMIC"),
+        (ScaledFormat(E4M3, (128, 128), **BF16), ScaledFormat(E4M3, 128), "FP8_BLOCK"),
+        ("nvfp4", "nvfp4", "NVFP4"),
+        ("mxfp4", "mxfp4", "MXFP4"),
+        ("mxfp8_e4m3", "mxfp8_e4m3", "MXFP8"),
+    ],
+    ids=str,
+)
+def test_transformers_rounds_the_activations_that_we_announce(
+    format, activations, preset, tmp_path
+):
+    tiny_llama().save_pretrained(tmp_path)
+    tensors, scale = checkpoint.load(tmp_path), 2**-9 if activations == "nvfp4" else 2**-6
+    is_static = activations in (INT8, FP8, "nvfp4")
+    for name in [name for name in tensors if "_proj" in name]:
+        tensors[name] = quantize(tensors[name], format)
+        if is_static:
+            tensors[name.replace("weight", "input_scale")] = scale
+    options = {"layout": "compressed-tensors", "activations": activations}
+    checkpoint.save(tmp_path / "model.safetensors", tensors, **options)
+    config = checkpoint.quantization_config(tensors, activations=activations)
+    add_to_config(tmp_path, config)
+    assert_agree(tensors, in_transformers(tmp_path), 7)
+    if preset:
+        ours = config["config_groups"]["group_0"]["input_activations"]
+        theirs = quantization.preset_name_to_scheme(preset, []).input_activations.model_dump()
+        assert ours == {field: theirs[field] for field in ours}
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model(torch.tensor([[1]]))
+    x, name = normal(16, 128).astype("bfloat16"), "model.layers.0.self_attn.q_proj"
+    got = model.get_submodule(name)(torch.from_numpy(x.astype("float32")).bfloat16())
+    got, w = got.detach().float().numpy(), values(tensors[f"{name}.weight"])
+    given = {"tensor_scale" if activations == "nvfp4" else "scale": scale} if is_static else {}
+    if str(activations).startswith("mx"):
+        given["scale_rounding"] = "even"
+    rounded = values(quantize(x, activations, **given))
+    if activations == INT8_ROWS:
+        # Their scale is amax / 127.5 in bfloat16, so their errors are unlike ours, but as large.
+        assert 0.7 < np.std(got - x @ w.T) / np.std((rounded - x) @ w.T) < 1.5
+    else:
+        assert np.std(got - rounded @ w.T) < 0.6 * np.std(got - x @ w.T)
 
 
 @pytest.mark.parametrize(
@@ -113,71 +137,6 @@ def test_we_load_what_compressed_tensors_writes(preset, tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="40kB")
     compressor.update_config(tmp_path)
     assert_agree(checkpoint.load(tmp_path), in_transformers(tmp_path), 7)
-
-
-def random_bytes(*shape, low=0, high=256):
-    return torch.randint(low, high, shape, dtype=torch.uint8)
-
-
-def test_deepseek(tmp_path):
-    model = tiny_llama()
-    model.config.save_pretrained(tmp_path)
-    tensors = model.state_dict()
-    for name in [name for name in tensors if "_proj" in name]:
-        rows, columns = tensors[name].shape
-        tensors[name] = (torch.randn(rows, columns) * 50).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = torch.rand(rows // 128, columns // 128) / 1000
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    scheme = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    }
-    add_to_config(tmp_path, scheme)
-    theirs = in_transformers(tmp_path, dtype=torch.float32)
-    quantized = {n: q for n, q in checkpoint.load(tmp_path).items() if isinstance(q, Quantized)}
-    assert len(quantized) == 7
-    for name, q in quantized.items():
-        assert_same(dequantize(q, "float32"), theirs[name])
-
-
-def test_gpt_oss(tmp_path):
-    torch.manual_seed(0)
-    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 32}
-    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**SIZES, **HEADS, **experts))
-    model.bfloat16().save_pretrained(tmp_path)
-    tensors = model.state_dict()
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        count, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = random_bytes(count, outputs, inputs // 32, 16)
-        tensors[f"{name}_scales"] = random_bytes(count, outputs, inputs // 32, low=117, high=122)
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    add_to_config(tmp_path, {"quant_method": "mxfp4"})
-    theirs = in_transformers(
-        tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True)
-    )
-    assert_agree(checkpoint.load(tmp_path), theirs, 2)
-
-
-@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json"])
-def test_modelopt(file, tmp_path):
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
-
-    w = normal(32, 64)
-    packed, scale, tensor_scale = NVFP4QTensor.quantize(torch.from_numpy(w), 16)
-    parts = {"": packed._quantized_data, "_scale": scale, "_scale_2": tensor_scale.reshape(1)}
-    tensors = {f"m.weight{end}": x for end, x in parts.items()} | {"m.input_scale": torch.ones(())}
-    save_file(tensors, tmp_path / "model.safetensors")
-    scheme = {"quant_algo": "NVFP4", "group_size": 16}
-    config = {"quantization_config": {"quant_method": "modelopt", **scheme}}
-    (tmp_path / file).write_text(json.dumps({"quantization": scheme} if "hf" in file else config))
-    loaded = checkpoint.load(tmp_path)
-    assert loaded.keys() == {"m.weight", "m.input_scale"}
-    theirs = packed.dequantize(
-        torch.float32, scale=scale, double_scale=tensor_scale, block_sizes={-1: 16}
-    )
-    np.testing.assert_allclose(dequantize(loaded["m.weight"], "float32"), theirs, 2**-22)
-    np.testing.assert_array_equal(loaded["m.weight"].data, quantize(w, "nvfp4").data)
 
 
 @pytest.mark.parametrize(("rule", "mode"), [("down", "FLOOR"), ("up", "RCEIL"), ("even", "EVEN")])
