@@ -5,6 +5,7 @@ import re
 from fractions import Fraction
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from jax.extend.random import threefry_2x32
@@ -17,6 +18,8 @@ FLOATS = [name for name in NAMES if isinstance(FORMATS[name], Float)]
 #: The floats that only the newest JAX stores. On an older one, this is empty.
 NEWER = [name for name in ("float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu") if name in FORMATS]
 INTEGERS = [name for name in NAMES if "int" in name]
+E8M0, E5M3 = "float8_e8m0fnu", "float8_e5m3fnu"
+WITHOUT_NAN = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"
 
 
 def assert_same(got, want, x=None):
@@ -102,6 +105,29 @@ def step_at(value, mantissa_bits, min_exponent):
     exponent = value.numerator.bit_length() - value.denominator.bit_length()
     exponent -= Fraction(2) ** exponent > abs(value)
     return Fraction(2) ** (max(exponent, min_exponent) - mantissa_bits)
+
+
+def by_fractions(value, target, rounding, overflow, noise):
+    """The rule for one finite value, in exact arithmetic."""
+    exact = Fraction(value)
+    if target in INTEGERS:
+        info = ml_dtypes.iinfo(target)
+        whole = int(round_fraction(exact, 1, rounding, noise))
+        if overflow == "wrap":
+            return (whole - int(info.min)) % 2**info.bits + int(info.min)
+        return min(max(whole, int(info.min)), int(info.max))
+    info = ml_dtypes.finfo(target)
+    if target == E8M0 and exact <= 0:
+        return math.nan if overflow == "nonfinite" else 2.0**-127
+    if target == E5M3 and exact <= 0:
+        return math.nan if overflow == "nonfinite" and exact < 0 else 0.0
+    size = abs(round_fraction(exact, step_at(exact, info.nmant, info.minexp), rounding, noise))
+    if size > Fraction(float(info.max)):
+        inward = rounding in ("toward_zero", "to_odd", "down" if exact > 0 else "up")
+        size = float(info.max)
+        if overflow == "nonfinite" and not inward and target not in WITHOUT_NAN:
+            size = math.nan if "fn" in target else math.inf
+    return max(float(size), 2.0**-127) if target == E8M0 else math.copysign(size, value)
 
 
 def compiled(function, *args):

@@ -1,12 +1,21 @@
 """The reference and the format table, against things that we did not write."""
 
 import math
-from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import FLOATS, INTEGERS, NAMES, assert_same, hard, round_fraction, step_at
+from helpers import (
+    E5M3,
+    E8M0,
+    FLOATS,
+    INTEGERS,
+    NAMES,
+    WITHOUT_NAN,
+    assert_same,
+    by_fractions,
+    hard,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,9 +23,6 @@ from jaxcast import CastError, reference
 from jaxcast._formats.formats import FORMATS, GRIDS
 from jaxcast._formats.modes import ROUNDINGS
 from jaxcast._selfcheck import samples
-
-E8M0, E5M3 = "float8_e8m0fnu", "float8_e5m3fnu"
-WITHOUT_NAN = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"
 
 
 def numpy_cast(x, dtype):
@@ -71,29 +77,6 @@ def test_integers_agree_with_numpy_where_it_is_defined(target):
 def test_where_numpy_differs_by_design(x, target, ours, theirs):
     assert_same(reference.astype(x, target), np.array(ours, target))
     assert_same(numpy_cast(np.array(x), target), np.array(theirs, target))
-
-
-def by_fractions(value, target, rounding, overflow, noise):
-    """The rule for one finite value, in exact arithmetic."""
-    exact = Fraction(value)
-    if target in INTEGERS:
-        info = ml_dtypes.iinfo(target)
-        whole = int(round_fraction(exact, 1, rounding, noise))
-        if overflow == "wrap":
-            return (whole - int(info.min)) % 2**info.bits + int(info.min)
-        return min(max(whole, int(info.min)), int(info.max))
-    info = ml_dtypes.finfo(target)
-    if target == E8M0 and exact <= 0:
-        return math.nan if overflow == "nonfinite" else 2.0**-127
-    if target == E5M3 and exact <= 0:
-        return math.nan if overflow == "nonfinite" and exact < 0 else 0.0
-    size = abs(round_fraction(exact, step_at(exact, info.nmant, info.minexp), rounding, noise))
-    if size > Fraction(float(info.max)):
-        inward = rounding in ("toward_zero", "to_odd", "down" if exact > 0 else "up")
-        size = float(info.max)
-        if overflow == "nonfinite" and not inward and target not in WITHOUT_NAN:
-            size = math.nan if "fn" in target else math.inf
-    return max(float(size), 2.0**-127) if target == E8M0 else math.copysign(size, value)
 
 
 @pytest.mark.parametrize("target", [*INTEGERS, *FLOATS])
