@@ -55,6 +55,15 @@ def astype(
 ) -> _Array:
     """Casts like `jaxcast.astype`, slowly, on the host. 64-bit types need no flag.
 
+    Args:
+        x: Anything that `numpy.asarray` takes.
+        dtype: The dtype of the result. The 6-bit floats and float8_e5m3fnu work on any JAX.
+        rounding, overflow, nan, random_bits: As for `jaxcast.astype`. There is no `key`: take its
+            bits from `jaxcast.random_bits`.
+
+    Returns:
+        A NumPy array of `dtype` with the shape of `x`.
+
     >>> jaxcast.reference.astype(np.array([-2.5, 2.5, 300.0]), np.int8, rounding="down")
     array([ -3,   2, 127], dtype=int8)
     """
@@ -85,7 +94,9 @@ def astype(
             if nan is not None:
                 result[value.is_nan] = nan if convert is _to_float else int(nan)
             results.append(result)
-            bad |= outside | (value.is_nan & (nan is None and not target.has_nan))
+            bad |= outside
+            if nan is None and not target.has_nan:
+                bad |= value.is_nan
 
         if overflow == "raise" and bad.any():
             first = np.unravel_index(bad.argmax(), x.shape)

@@ -100,9 +100,9 @@ def _rounded(value: Exact, target: Float, rounding: Rounding = "nearest_even") -
     return code | select(negative, target.sign_bit, 0, code.dtype)
 
 
-def shortened(x: Fields, precision: int | Float) -> Exact:
+def shortened(x: Fields, precision: int) -> Exact:
     """Float32 values that have only so many significant bits, without the zeros that follow."""
-    zeros = FLOAT32.precision - (precision if isinstance(precision, int) else precision.precision)
+    zeros = FLOAT32.precision - precision
     negative, significand, exponent = x.exact
     # A subnormal may have its bits lower down.
     spare = minimum(unsigned(lax.population_count((significand & -significand) - 1)), zeros)

@@ -68,6 +68,9 @@ def astype(
         copy: Whether to copy `x` even if the cast changes nothing.
         device: The device or sharding of the result.
 
+    Returns:
+        An array of `dtype` with the shape and sharding of `x`. It is never weakly typed.
+
     >>> x = jnp.array([-2.5, 0.7, 300.0, jnp.nan])
     >>> jaxcast.astype(x, jnp.int8)
     Array([ -2,   0, 127,   0], dtype=int8)

@@ -37,8 +37,8 @@ def report(request: Request, source: np.dtype[Any], shape: tuple[int, ...], summ
     raise cast_error(source, target, count, value[0], index, request.label or "")
 
 
-def stage(request: Request, platform: str, data: Array, noise: Array | None) -> None:
-    """Stages the check. Good data costs one reduction, and never calls the host.
+def trace_check(request: Request, platform: str, data: Array, noise: Array | None) -> None:
+    """Adds the check to the program. Good data costs one reduction, and never calls the host.
 
     Every device fails, or none. One that went on would wait for the others at its next collective.
     """
@@ -50,8 +50,9 @@ def stage(request: Request, platform: str, data: Array, noise: Array | None) -> 
         # This starts from the operands again, so that nothing is stored for it.
         summary = elements().summary(request.takes_nan)
         if shards:
-            every = lax.all_gather(summary, shards)
-            summary = every[jnp.argmax(every[:, :, 0].any(axis=1))]
+            summaries = lax.all_gather(summary, shards)
+            has_misfits = summaries[:, :, 0].any(axis=1)
+            summary = summaries[jnp.argmax(has_misfits)]
         jax.debug.callback(callback, summary, partitioned=True)
 
     fires = elements().any_misfit(request.takes_nan)

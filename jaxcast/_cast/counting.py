@@ -21,8 +21,8 @@ from jaxcast._cast.request import Measure
 from jaxcast._formats.formats import Format, format_of
 
 
-class _Judge(NamedTuple):
-    """What one element loses. It is given as the lanes of its `parts`, then its noise."""
+class _ElementCast(NamedTuple):
+    """The cast of one element, which is given as the lanes of its `parts` and then its noise."""
 
     measure: Measure
     source: Format
@@ -49,14 +49,14 @@ class Elements:
         codes = [lanes.load(part, format_of(x.dtype), platform) for part in parts(x)]
         self.arrays = [*codes, *measure.encoding.noise_arrays(noise, x.shape)]
         self.axes = range(x.ndim)
-        self.judge = _Judge(measure, format_of(x.dtype), len(codes))
+        self.cast = _ElementCast(measure, format_of(x.dtype), len(codes))
 
     def counts(self, dtype: np.dtype[Any], batch_rank: int) -> Array:
         """The four `Losses`, each summed, along a new last axis."""
-        judge = self.judge
+        cast = self.cast  # JAX caches the reducer, which must not keep the arrays alive.
 
         def measure(*element: Array) -> list[Array]:
-            found = functools.reduce(either, judge.losses(element))
+            found = functools.reduce(either, cast.losses(element))
             return [lanes.select(flag, 1, 0, dtype) for flag in found]
 
         def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
@@ -67,10 +67,10 @@ class Elements:
         )
 
     def any_misfit(self, takes_nan: bool) -> Array:
-        judge = self.judge
+        cast = self.cast
 
         def measure(*element: Array) -> list[Array]:
-            return [judge.misfits(takes_nan, element)]
+            return [cast.misfits(takes_nan, element)]
 
         return fold(measure, lambda a, b: [a[0] | b[0]], [np.False_], self.arrays, self.axes)[0]
 
@@ -79,19 +79,19 @@ class Elements:
 
         Each is given as two 32-bit words, since JAX narrows wider ones on their way to Python.
         """
-        judge = self.judge
+        cast = self.cast
         index = randomness.row_major_index(self.arrays[0].shape)
         zero, last = index.dtype.type(0), index.dtype.type(np.iinfo(index.dtype).max)
 
         def measure(at: Array, *element: Array) -> list[Array]:
-            bad, values = judge.misfits(takes_nan, element), element[: judge.parts]
+            bad, values = cast.misfits(takes_nan, element), element[: cast.parts]
             return [lanes.select(bad, 1, 0, at.dtype), lanes.select(bad, at, last), *values]
 
         def earlier(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
             pairs = zip(left[1:], right[1:], strict=True)
             return [left[0] + right[0], *(lax.select(left[1] < right[1], a, b) for a, b in pairs)]
 
-        neutral = [zero, last, *(part.dtype.type(0) for part in self.arrays[: judge.parts])]
+        neutral = [zero, last, *(part.dtype.type(0) for part in self.arrays[: cast.parts])]
         numbers = fold(measure, earlier, neutral, [index, *self.arrays], self.axes)
         wide = jnp.stack([lanes.unsigned(number).astype(np.uint64) for number in numbers])
         return jnp.stack([wide, wide >> 32]).astype(np.uint32)

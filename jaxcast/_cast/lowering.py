@@ -83,7 +83,7 @@ def _body(plan: _Plan, data: Array, noise: Array | None = None) -> Array:
     request, source = plan.request, Operand(data, plan.request.words_of)
     x = source.value()
     if checks.can_fire(request.overflow, request.cast(x.dtype)):
-        checks.stage(request, plan.platform, data, noise)
+        checks.trace_check(request, plan.platform, data, noise)
     first, *second = (_cast_real(plan, part, noise) for part in parts(x))
     if request.dtype.kind == "c":
         return lax.complex(first, second[0] if second else lax.full_like(first, 0))

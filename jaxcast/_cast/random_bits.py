@@ -26,6 +26,9 @@ def random_bits(key: Any, index: ArrayLike, /) -> Array:
         key: A PRNG key, typed or raw. In a Pallas kernel, also a Ref to a raw key.
         index: Integers that are not negative. Traced ones of 32 bits are read as unsigned.
 
+    Returns:
+        A uint32 array with the shape of `index`.
+
     >>> x, key = jnp.linspace(0, 1, 8), jax.random.key(0)
     >>> whole = jaxcast.astype(x, "bfloat16", rounding="stochastic", key=key)
     >>> bits = jaxcast.random_bits(key, jnp.arange(4, 8))

@@ -39,13 +39,22 @@ def round_to(
     """The values that `astype(x, format, ...)` would hold, in the float dtype of `x`.
 
     A value that this dtype cannot hold is rounded toward zero. NaN stays NaN unless `nan` is
-    given. The other modes are those of `astype`.
+    given.
 
     Args:
         x: A floating-point array.
-        format: An integer or float dtype, "float6_e2m3fn", "float6_e3m2fn" or a `FloatFormat`.
+        format: An integer or float dtype, or a `FloatFormat`. The 6-bit floats and
+            "float8_e5m3fnu" work on any JAX.
+        rounding: As for `astype`, but "nearest_even" by default for integer formats too.
+        overflow: As for `astype`, but "saturate" by default.
+        nan: The value that NaN inputs become. `format` must hold it exactly.
+        key: A PRNG key, for stochastic rounding.
+        random_bits: Instead of `key`, a uint32 array that broadcasts to the shape of `x`.
         grad: "identity" makes the derivative 1. "clip" makes it 0 outside the format's range.
         backend: "inline" traces plain `lax` operations in place, for Pallas kernels.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     >>> x = jnp.array([0.3, -1.7, 100.0])
     >>> jaxcast.round_to(x, jnp.float4_e2m1fn)

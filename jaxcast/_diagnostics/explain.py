@@ -46,7 +46,15 @@ def explain(
 ) -> str:
     """Says what `astype` does with these options, from a dtype or an array to `target`.
 
-    Stochastic rounding needs no key here.
+    Args:
+        source: A dtype, or an array. An array's size may decide the backend.
+        target: The dtype to cast to.
+        rounding, overflow, nan, key, random_bits, backend, copy, device: As for `astype`.
+            Stochastic rounding needs no key here.
+
+    Returns:
+        Lines of text: the modes in force, the target's range, what special values become, and the
+        backend.
 
     >>> print(jaxcast.explain("float32", "float8_e4m3fn", backend="stablehlo"))
     float32 -> float8_e4m3fn
@@ -71,17 +79,19 @@ def explain(
 
     beyond = [end for end in (out_of.max, out_of.min) if not into.min <= end <= into.max]
     how = "no value needs rounding" if is_finer(into, out_of) else _ROUNDINGS[request.rounding]
+    ends = "every finite value is in range" if covers(into, out_of) else outcomes(*beyond)
     lines = {
-        "rounding": f"{request.rounding}{' (default)' * (rounding is None)}: {how}",
-        "overflow": f"{request.overflow}{' (default)' * (overflow is None)}: "
-        + ("every finite value is in range" if covers(into, out_of) else outcomes(*beyond)),
+        "rounding": f"{_mode(request.rounding, rounding)}: {how}",
+        "overflow": f"{_mode(request.overflow, overflow)}: {ends}",
         "range": _range(into),
     }
     if into == BOOL:
         lines = {"rule": "True where x != 0; rounding and overflow do not apply"}
     if isinstance(out_of, Float):
         specials = [v for v in (math.nan, math.inf, -math.inf) if out_of.encode(v) is not None]
-        lines["specials"] = outcomes(*specials, *[-0.0] * out_of.has_negative_zero)
+        if out_of.has_negative_zero:
+            specials.append(-0.0)
+        lines["specials"] = outcomes(*specials)
     if from_dtype.kind == "c":
         lines["complex"] = "True if either part is" if into == BOOL else "each part is cast alone"
     size = math.prod(np.shape(source)) if is_array else None  # type: ignore[arg-type]
@@ -89,6 +99,10 @@ def explain(
     return "\n".join(
         [f"{from_dtype} -> {to_dtype}", *(f"  {name:9} {text}" for name, text in lines.items())]
     )
+
+
+def _mode(in_force: str, given: str | None) -> str:
+    return f"{in_force} (default)" if given is None else in_force
 
 
 def _outcome(value: float, source: Format, request: Request, nan: float | None) -> str:
@@ -105,16 +119,17 @@ def _outcome(value: float, source: Format, request: Request, nan: float | None) 
         ).item()
     except CastError:
         result = "CastError"
-    return f"{x[()] if source.bits == 32 else x.item()!s} -> {result}"
+    shown = x[()] if source.bits == 32 else x.item()  # NumPy prints float32 with fewer digits.
+    return f"{shown!s} -> {result}"
 
 
 def _range(format: Format) -> str:
     if not isinstance(format, Float):
         return f"{format.min} to {format.max}"
-    smallest = format.magnitude(format.has_zero)
+    bits = "1 significant bit" if format.precision == 1 else f"{format.precision} significant bits"
     return (
-        f"{format.min:.9g} to {format.max:.9g}; {format.precision} significant "
-        f"bit{'s' * (format.precision > 1)}; the smallest positive value is {smallest:.9g}"
+        f"{format.min:.9g} to {format.max:.9g}; {bits}; the smallest positive value is "
+        f"{2.0**format.step_exponent:.9g}"
     )
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax.extend.core import Primitive
@@ -17,7 +18,8 @@ from jaxcast._formats.scaled import element_of
 from jaxcast._scaled.stages import FakeQuantizeStage, QuantizeStage, stage_p
 
 
-class RoundingOperation(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class RoundingOperation:
     """An equation that rounds its first operand."""
 
     #: The format that it rounds to. For a scaled cast, that of the elements.

@@ -45,6 +45,10 @@ class CastStats:
         underflow: Elements that are not zero, but round to zero.
         inexact: Elements, other than NaN, that the target does not hold. This includes
             `overflow` and `underflow`.
+
+    >>> counts = jaxcast.stats(jnp.array([1.0, 1e9]), jnp.float16)
+    >>> int((counts + counts).overflow)
+    2
     """
 
     __module__ = "jaxcast"
@@ -100,12 +104,19 @@ def stats(
 ) -> CastStats:
     """Counts what a cast to `dtype` would lose, in one pass and without casting.
 
-    `dtype` may also be any format of `round_to` or `fake_quantize`. For a scaled one, the counts
-    are of the elements' cast, and `scale_options` are `quantize`'s `axis`, `scale_rounding`,
-    `scale`, `zero_point` and `tensor_scale`.
+    Args:
+        x: An array or a number.
+        dtype: A dtype, or any format of `round_to` or `fake_quantize`. For a scaled format, the
+            counts are of the elements' cast.
+        rounding: As for `astype`.
+        key: A PRNG key, for stochastic rounding. It is not used up.
+        random_bits: Instead of `key`, a uint32 array that broadcasts to the shape of `x`.
+        **scale_options: For a scaled format, `quantize`'s `axis`, `scale_rounding`, `scale`,
+            `zero_point` and `tensor_scale`.
 
-    The counts have JAX's default integer dtype. So `x` may have up to 2**31 - 1 elements, or
-    2**63 - 1 with `jax_enable_x64`.
+    Returns:
+        A `CastStats`. Its counts have JAX's default integer dtype, so `x` may have up to
+        2**31 - 1 elements, or 2**63 - 1 with `jax_enable_x64`.
 
     >>> jaxcast.stats(jnp.array([1.0, 0.3, 1e-9, 1e9, jnp.nan]), jnp.float16)
                count  share

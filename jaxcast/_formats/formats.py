@@ -86,7 +86,7 @@ class Float:
     @property
     def nonfinite_code(self) -> int:
         """Infinity; NaN if the format has no infinity; the maximum if it has neither."""
-        return self.max_code + self.has_nan
+        return self.max_code + 1 if self.has_nan else self.max_code
 
     @property
     def nan_code(self) -> int:
@@ -98,7 +98,8 @@ class Float:
     @property
     def min_exponent(self) -> int:
         """The exponent of the smallest normal value."""
-        return self.has_zero - self.bias
+        first_normal_field = 1 if self.has_zero else 0
+        return first_normal_field - self.bias
 
     @property
     def max_exponent(self) -> int:

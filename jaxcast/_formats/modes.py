@@ -126,7 +126,8 @@ def default_overflow(source: Format, target: Format) -> Overflow:
 
 
 def keeps_specials(target: Format, source: Format) -> bool:
-    return target.has_inf >= source.has_inf and target.has_nan >= source.has_nan
+    """Whether `target` has infinity and NaN wherever `source` does."""
+    return (target.has_inf or not source.has_inf) and (target.has_nan or not source.has_nan)
 
 
 def check_randomness(rounding: Any, **sources: Any) -> None:

@@ -16,7 +16,7 @@ from jaxcast._bits import arithmetic
 from jaxcast._bits.decode import Fields
 from jaxcast._bits.lanes import as_float, constant, pin, select, signed, store, unsigned
 from jaxcast._cast.astype import astype
-from jaxcast._formats.formats import FLOAT32, FLOAT64, Float, format_of
+from jaxcast._formats.formats import BFLOAT16, FLOAT32, FLOAT64, Float, format_of
 from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales, scale_of
 from jaxcast._scaled.scales import Scales, carrier_of, fields
 
@@ -54,7 +54,7 @@ def quotient(
     Unless the scales were `given`, `x` is finite and in range wherever they are not NaN. Where they
     are, the result is 0, or NaN if `nan` is asked for.
     """
-    carrier, nan = carrier_of(format, x.dtype), nan or given
+    carrier, keeps_nan = carrier_of(format, x.dtype), nan or given
     values = fields(x, carrier)
 
     def each(array: Array) -> Array:
@@ -62,40 +62,47 @@ def quotient(
 
     if has_power_scales(format):
         power, broken = map(each, _powers(scales.scale, carrier))
-        is_quick = is_moderate(format) and not given
-        scale = arithmetic.scale_for_rounding if is_quick else arithmetic.scale_to_odd
-        return as_float(select(broken, carrier.nan_code * nan, scale(values, -power)), carrier)
+        cannot_overflow = is_moderate(format) and not given
+        scale = arithmetic.scale_for_rounding if cannot_overflow else arithmetic.scale_to_odd
+        if_broken = carrier.nan_code if keeps_nan else 0
+        return as_float(select(broken, if_broken, scale(values, -power)), carrier)
 
-    step = fields(scales.scale)
-    if format.tensor_scale:
-        factor = fields(scales.tensor_scale)
-        if hardware:
-            product = unsigned(as_float(step.lanes, FLOAT32) * scales.tensor_scale)
-        else:
-            product = arithmetic.multiply(
-                arithmetic.shortened(step, scale_of(format)), factor.exact
-            )
-            broken = step.is_nan | (factor.magnitude > FLOAT32.max_code)
-            product = select(broken, FLOAT32.nan_code, product)
-        step = Fields(product, FLOAT32)
+    divisor = _divisor(format, scales, hardware)
     if hardware:
         # XLA would multiply by the reciprocal of a divisor that it saw to be a broadcast.
         value = as_float(values.lanes, FLOAT32)
-        result = unsigned(
-            value / select(value != value, value, each(as_float(step.lanes, FLOAT32)))
-        )
+        disguised = select(value != value, value, each(as_float(divisor.lanes, FLOAT32)))
+        result = unsigned(value / disguised)
     else:
-        result = arithmetic.divide(values.lanes, each(step.lanes), specials=nan)
-    return as_float(
-        select(each(step.is_zero if nan else step.is_zero | step.is_nan), 0, result), FLOAT32
-    )
+        result = arithmetic.divide(values.lanes, each(divisor.lanes), specials=keeps_nan)
+    gives_zero = divisor.is_zero if keeps_nan else divisor.is_zero | divisor.is_nan
+    return as_float(select(each(gives_zero), 0, result), FLOAT32)
+
+
+def _divisor(format: ScaledFormat, scales: Scales, hardware: bool) -> Fields:
+    """Each scale in float32, times any tensor scale."""
+    scale = fields(scales.scale)
+    if not format.tensor_scale:
+        return scale
+    if hardware:
+        return Fields(unsigned(as_float(scale.lanes, FLOAT32) * scales.tensor_scale), FLOAT32)
+    factor = fields(scales.tensor_scale)
+    short_scale = arithmetic.shortened(scale, scale_of(format).precision)
+    broken = scale.is_nan | (factor.magnitude > FLOAT32.max_code)
+    code = select(broken, FLOAT32.nan_code, arithmetic.multiply(short_scale, factor.exact))
+    return Fields(code, FLOAT32)
+
+
+def _element_precision(format: ScaledFormat) -> int:
+    """The significant bits of an element less its zero point."""
+    element = element_of(format)
+    return element.bits if format.zero_point else element.precision
 
 
 def _precision(format: ScaledFormat) -> int:
-    """The significant bits of an element less its zero point, times any e4m3fn scale."""
-    element = element_of(format)
-    own = element.bits if format.zero_point else element.precision
-    return own + scale_of(format).precision * format.tensor_scale
+    """The significant bits of all but the last factor: the element, and any e4m3fn scale."""
+    own = _element_precision(format)
+    return own + scale_of(format).precision if format.tensor_scale else own
 
 
 def _is_exact(format: ScaledFormat) -> bool:
@@ -132,48 +139,58 @@ def product(
 
     `bounded` says that the scales lie far from float32's ends. The bits need 64-bit types.
     """
-    target = format_of(dtype)
-    assert isinstance(target, Float)
     if hardware:
-        factor = astype(scales.scale, np.float32)
-        if format.tensor_scale:
-            elements, factor = _pinned(elements * factor), scales.tensor_scale
-        result = elements * (factor if bounded else select(lax.is_finite(factor), factor, np.nan))
-        if not multiplies_once(format, dtype):
-            result = _to_odd(_pinned(result), elements, factor)
-        in_range = bounded and target.max_exponent >= 127 and not element_of(format).has_inf
-        return astype(result, dtype, overflow=None if in_range else "saturate")
-
-    carrier = FLOAT64 if target == FLOAT64 else FLOAT32
-    values, element = fields(elements, carrier), element_of(format)
+        return _product_in_hardware(format, dtype, elements, scales, bounded)
+    target, element = format_of(dtype), element_of(format)
+    assert isinstance(target, Float)
     if has_power_scales(format) and is_moderate(format):
-        power, broken = (
-            jnp.broadcast_to(a, elements.shape) for a in _powers(scales.scale, carrier)
-        )
-        code = arithmetic.scale_element(values, power)
+        carrier = FLOAT64 if target == FLOAT64 else FLOAT32
+        values = fields(elements, carrier)
+        power, broken = _powers(scales.scale, carrier)
+        code = arithmetic.scale_element(values, jnp.broadcast_to(power, elements.shape))
+        broken = jnp.broadcast_to(broken, elements.shape)
     else:
         values, carrier = fields(elements), target
-        factors = [fields(part) for part in (scales.scale, scales.tensor_scale) if part is not None]
-        terms = [
-            arithmetic.shortened(factors[0], scale_of(format)),
-            *(f.exact for f in factors[1:]),
-        ]
-        precision = element.bits if format.zero_point else element.precision
-        is_long = (
-            _precision(format) + (24 if format.tensor_scale else scale_of(format).precision) > 32
-        )
-        first = arithmetic.shortened(values, precision)
-        code = arithmetic.multiply(first, *terms, target=target, bits=64 if is_long else 32)
-        broken = values.is_inf & factors[0].is_zero
-        for factor_fields in factors:
-            broken |= factor_fields.magnitude > FLOAT32.max_code
-    if element.has_inf:  # no element of ours is infinite, but another quantizer's may be
+        code, broken = _product_of_significands(format, values, scales, target)
+    if element.has_inf:  # No element of ours is infinite, but another quantizer's may be.
         end = code & constant(code, carrier.sign_bit) | carrier.max_code
         code = select(values.is_inf, end, code)
     if element.has_nan:
         broken |= values.is_nan
     result = store(select(broken, carrier.nan_code, code), carrier)
     return result if carrier == target else astype(result, dtype, overflow="saturate")
+
+
+def _product_in_hardware(
+    format: ScaledFormat, dtype: Any, elements: Array, scales: Scales, bounded: bool
+) -> Array:
+    factor = astype(scales.scale, np.float32)
+    if format.tensor_scale:
+        elements, factor = _pinned(elements * factor), scales.tensor_scale
+    result = elements * (factor if bounded else select(lax.is_finite(factor), factor, np.nan))
+    if not multiplies_once(format, dtype):
+        result = _to_odd(_pinned(result), elements, factor)
+    is_wide = format_of(dtype).max >= BFLOAT16.max
+    in_range = bounded and is_wide and not element_of(format).has_inf
+    return astype(result, dtype, overflow=None if in_range else "saturate")
+
+
+def _product_of_significands(
+    format: ScaledFormat, values: Fields, scales: Scales, target: Float
+) -> tuple[Array, Array]:
+    """The product's code in `target`, and where the scales make it NaN."""
+    scale, last_precision = fields(scales.scale), scale_of(format).precision
+    factors = [
+        arithmetic.shortened(values, _element_precision(format)),
+        arithmetic.shortened(scale, last_precision),
+    ]
+    broken = (values.is_inf & scale.is_zero) | (scale.magnitude > FLOAT32.max_code)
+    if format.tensor_scale:
+        tensor_scale, last_precision = fields(scales.tensor_scale), FLOAT32.precision
+        factors.append(tensor_scale.exact)
+        broken |= tensor_scale.magnitude > FLOAT32.max_code
+    bits = 64 if _precision(format) + last_precision > 32 else 32
+    return arithmetic.multiply(*factors, target=target, bits=bits), broken
 
 
 def _to_odd(rounded: Array, short: Array, factor: Array) -> Array:

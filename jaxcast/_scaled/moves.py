@@ -146,7 +146,7 @@ def _rebuilt(
     if np.ndim(tensor_scale) > first:
         return None
 
-    def moved(part_rank: int) -> dict[str, Array]:
+    def moved(part_rank: int) -> dict[str, Any]:
         arrays = {name: move(at_rank(it, q.ndim)) for name, it in parts.items() if it is not None}
         return {name: it.reshape(it.shape[:part_rank]) for name, it in arrays.items()}
 

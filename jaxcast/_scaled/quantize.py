@@ -49,15 +49,21 @@ def quantize(
 
     Args:
         x: A floating-point array.
-        format: A `ScaledFormat`, "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4" or "nvfp4".
+        format: A `ScaledFormat`, "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4" or "nvfp4". From jax 0.12.2,
+            also "mxfp6_e2m3" or "mxfp6_e3m2".
         axis: The axis that blocks run along, or the last of theirs. Edge blocks may be short.
         rounding: How elements round. They always saturate.
         scale_rounding: For e8m0 scales: "down" (the default, OCP MX v1.0), "up", under which no
             element saturates, or "even". For others, any mode but "stochastic"; by default
             "nearest_even".
         key: A PRNG key, for stochastic rounding.
-        scale, zero_point, tensor_scale: Values to use in place of the computed ones. Each
-            broadcasts to its shape. A given `scale` needs the format's other parts given too.
+        scale: Scales to use in place of the computed ones. They broadcast to one for each block.
+            The format's other parts must then be given too.
+        zero_point: Zero points to use in place of the computed ones. They broadcast likewise.
+        tensor_scale: A tensor scale to use in place of the computed one.
+
+    Returns:
+        A `Quantized`, which holds the elements and their scales.
 
     >>> q = jaxcast.quantize(jnp.array([0.1, 0.26, -0.7, 1.5]), "mxfp4")
     >>> q.data, q.scale
@@ -79,6 +85,9 @@ def dequantize(q: Quantized, dtype: DTypeLike | None = None, /) -> Array:
     Args:
         q: The result of `quantize`.
         dtype: A float dtype. By default, that of the array that was quantized.
+
+    Returns:
+        An array of `dtype` with the shape of `q`.
 
     >>> jaxcast.dequantize(jaxcast.quantize(jnp.array([0.1, 0.26, -0.7, 1.5]), "mxfp4"))
     Array([ 0.125,  0.25 , -0.75 ,  1.5  ], dtype=float32)
@@ -113,7 +122,14 @@ def fake_quantize(
 ) -> Array:
     """`dequantize(quantize(x, ...))` with derivative 1 in `x`, and no narrow array in between.
 
-    It also takes formats whose elements XLA cannot store, such as "mxfp6_e2m3" and "mxfp6_e3m2".
+    Args:
+        x: A floating-point array.
+        format: As for `quantize`. Its elements need no dtype, so they may be a `FloatFormat`, and
+            "mxfp6_e2m3" and "mxfp6_e3m2" work on any JAX.
+        axis, rounding, scale_rounding, key, scale, zero_point, tensor_scale: As for `quantize`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     >>> x = jnp.array([0.1, 0.26, -0.7, 1.5])
     >>> jax.value_and_grad(lambda x: jaxcast.fake_quantize(x, "mxfp4").sum())(x)

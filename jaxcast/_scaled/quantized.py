@@ -121,14 +121,18 @@ def _checked_index(index: Any, leading_rank: int, rank: int) -> tuple[Any, ...]:
 class Quantized:
     """An array in a scaled format: a pytree of elements and scales.
 
-    Attributes:
+    `quantize` makes one, and `dequantize` gives its values. Build one yourself from arrays that
+    were stored apart. Each argument is also an attribute.
+
+    Args:
         data: The elements, in the shape of the original array.
         scale: One scale for each block. Edge blocks may be short.
-        tensor_scale: A float32 factor of every scale, or None.
-        zero_point: One offset for each block, or None.
-        format: The format's name, or its `ScaledFormat` if it has none.
-        axis: The axis that blocks run along, or the last of theirs, counted from the end.
+        tensor_scale: A float32 factor of every scale, if the format has one.
+        format: A `ScaledFormat` or its name. The attribute is the name where there is one.
+        axis: The axis that blocks run along, or the last of theirs. The attribute is counted from
+            the end.
         dtype: The dtype that `dequantize` returns by default.
+        zero_point: One offset for each block, if the format has them.
 
     >>> q = jaxcast.quantize(jnp.ones((4, 64)), "mxfp4")
     >>> jaxcast.Quantized(q.data, q.scale, format="mxfp4", axis=-1, dtype="float32")
@@ -194,7 +198,7 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        """The size of all the arrays, with 4-bit and 2-bit ones packed."""
+        """The size of all the arrays, with elements of under 8 bits packed."""
         bits = (math.prod(x.shape) * format_of(x.dtype).bits for x in jax.tree.leaves(self))
         return sum((count + 7) // 8 for count in bits)
 
@@ -213,7 +217,7 @@ class Quantized:
         if isinstance(format.block, int) and axis >= -2:
             axis = -3 - axis
         elif isinstance(format.block, tuple) and axis >= -2:
-            *others, rows, columns = (*format.block, *[1] * (-1 - axis))
+            *others, rows, columns = blocks_in(self).sizes
             format, axis = dataclasses.replace(format, block=(*others, columns, rows)), -1
         swapped = {name: part.mT for name, part in per_block.items()}
         return dataclasses.replace(self, data=self.data.mT, format=format, axis=axis, **swapped)
@@ -264,20 +268,19 @@ class Quantized:
         >>> jaxcast.quantize(jnp.ones(32), "mxfp4").to_device(device).scale.devices() == {device}
         True
         """
-        if not isinstance(sharding, jax.NamedSharding | jax.P):
+        if isinstance(sharding, jax.P):  # It refers to the mesh of `jax.set_mesh`.
+            mesh, spec = jax.sharding.get_abstract_mesh(), sharding
+        elif isinstance(sharding, jax.NamedSharding):
+            mesh, spec = sharding.mesh, sharding.spec  # type: ignore[assignment]
+        else:
             return jax.device_put(self, sharding)
         data = jax.device_put(self.data, sharding)
-        is_named = isinstance(sharding, jax.NamedSharding)
-        mesh = sharding.mesh if is_named else jax.sharding.get_abstract_mesh()
-        spec = blocks_in(self).spec_of_scales(
-            self.shape, sharding.spec if is_named else sharding, mesh
-        )
-
-        def placed(part: Any) -> Array:
-            own = jax.P(*spec[: part.ndim])
-            return jax.device_put(part, sharding.update(spec=own) if is_named else own)
-
-        parts = {name: placed(part) for name, part in _parts(self).items()}
+        followed = blocks_in(self).spec_of_scales(self.shape, spec, mesh)
+        parts: dict[str, Any] = {}
+        for name, part in _parts(self).items():
+            own = jax.P(*followed[: part.ndim])
+            place = own if isinstance(sharding, jax.P) else sharding.update(spec=own)
+            parts[name] = jax.device_put(part, place)
         return dataclasses.replace(self, data=data, **parts)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
@@ -291,11 +294,8 @@ class Quantized:
         if not hasattr(self.data, "shape"):
             return f"Quantized({self.format}, data={self.data!r}, scale={self.scale!r}, {about})"
         size = math.prod(self.shape)
-        if (
-            isinstance(size, int)
-            and size
-            and all(is_supported(getattr(x, "dtype", None)) for x in jax.tree.leaves(self))
-        ):
+        has_arrays = all(is_supported(getattr(x, "dtype", None)) for x in jax.tree.leaves(self))
+        if has_arrays and isinstance(size, int) and size:
             about += f", {8 * self.nbytes / size:.3g} bits per value"
         return f"Quantized({self.format}, shape={self.shape}, {about})"
 

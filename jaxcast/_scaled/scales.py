@@ -52,7 +52,7 @@ def choose(format: ScaledFormat, blocks: Blocks, x: Array, rule: Any, given: Sca
         (extent,), steps = blocks.largest(values.magnitude), element.max
         finite = extent <= FLOAT32.max_code  # NaN and infinity have the largest codes
 
-    ideal, tensor_scale = _over(extent, steps), given.tensor_scale
+    ideal, tensor_scale = _divided_by(extent, steps), given.tensor_scale
     if format.tensor_scale:
         if tensor_scale is None:
             tensor_scale = _tensor_scale(format, select(finite, extent, 0))
@@ -71,7 +71,8 @@ def choose(format: ScaledFormat, blocks: Blocks, x: Array, rule: Any, given: Sca
     return Scales(scale, tensor_scale, zero_point)
 
 
-def _over(numerator: Array, denominator: float) -> Array:
+def _divided_by(numerator: Array, denominator: float) -> Array:
+    """The float32 quotient of codes and a Python number."""
     with np.errstate(over="ignore"):
         code = np.float32(denominator).view(np.uint32)
     return arithmetic.divide(numerator, lax.full_like(numerator, code))
@@ -79,7 +80,7 @@ def _over(numerator: Array, denominator: float) -> Array:
 
 def _tensor_scale(format: ScaledFormat, amax: Array) -> Array:
     (overall,) = largest([amax], range(amax.ndim))
-    code = _over(overall, scale_of(format).max * element_of(format).max)
+    code = _divided_by(overall, scale_of(format).max * element_of(format).max)
     code = _compat.stored(select(code == 0, FLOAT32.encode(1.0), code))
     return at_rank(as_float(code, FLOAT32), amax.ndim)
 
@@ -92,10 +93,14 @@ def _power_of_two(format: ScaledFormat, blocks: Blocks, values: Fields, rule: st
     element, scale, carrier = element_of(format), scale_of(format), values.format
     assert isinstance(carrier, Float)
     one = 1 << carrier.mantissa_bits
+    # `unit` is the code of the least magnitude that needs a scale of 1.
     unit = carrier.floor_code(element.max)
-    unit = unit - (one - 1) if rule == "up" else unit & -one
+    if rule == "up":
+        unit -= one - 1  # Just above half of the largest element.
+    else:
+        unit &= -one  # The start of the largest element's binade.
     if rule == "even":
-        unit -= one >> element.precision
+        unit -= one >> element.precision  # A value half a step below rounds up to that.
     # A subnormal reads too large, but unless the elements stop at 1 it is still below every scale.
     magnitude = signed(values.magnitude)
     if element.max < 2:

@@ -32,11 +32,11 @@ def hard_inputs(source: Format) -> _Array:
     rng = np.random.default_rng(source.bits)
     if isinstance(source, Float):
         with np.errstate(over="ignore"):
-            centres = np.array([*_landmarks(), np.inf, np.nan]).astype(dtype).view(storage)
+            centres = np.array([*_values_and_ties(), np.inf, np.nan]).astype(dtype).view(storage)
         signs = [centres, centres | storage.type(source.sign_bit)]
     else:
-        centres = np.array([int(v) for v in _landmarks() if 1 <= v <= source.max], storage)
-        # A tie in 64 bits has more digits than the float64 landmarks do.
+        centres = np.array([int(v) for v in _values_and_ties() if 1 <= v <= source.max], storage)
+        # A tie in 64 bits has more digits than float64 holds.
         ties = [(1 << top) + (odd << (top - 53)) for top in range(53, 64) for odd in (1, 3)]
         centres = np.append(centres, np.array([0, *ties], np.uint64).astype(storage))
         signs = [centres, -centres]
@@ -50,7 +50,7 @@ def hard_inputs(source: Format) -> _Array:
 
 
 @functools.cache
-def _landmarks() -> list[float]:
+def _values_and_ties() -> list[float]:
     """Values of the targets, and the ties between them."""
     points = [whole / 2 for whole in range(36)]
     for target in FORMATS.values():
@@ -82,12 +82,10 @@ def random_bits(size: int) -> _Array:
 
 def every_mode(target: Format) -> Iterator[dict[str, Any]]:
     """Each pair of a rounding and an overflow policy that gives `target` a result."""
-    policies = [
-        "saturate",
-        "saturate_keep_inf",
-        "nonfinite" if isinstance(target, Float) else "wrap",
-    ]
-    for rounding, overflow in itertools.product(ROUNDINGS, policies[: 1 if target == BOOL else 3]):
+    policies = ["saturate"]
+    if target != BOOL:
+        policies += ["saturate_keep_inf", "nonfinite" if isinstance(target, Float) else "wrap"]
+    for rounding, overflow in itertools.product(ROUNDINGS, policies):
         yield {"rounding": rounding, "overflow": overflow}
 
 
