@@ -16,8 +16,27 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 include(csrc/kernels.cmake)
 
 add_kernels(cpu csrc/cpu/handler.cc)
-# Nothing reads the exception flags. Without this, GCC will not vectorise a `?:` over float results.
-target_compile_options(jaxcast_cpu PRIVATE -fno-trapping-math)
+
+# Compiles the CPU's kernels for one instruction set, with these options.
+function(add_instruction_set name)
+  add_library(${name} OBJECT csrc/cpu/casts.cc csrc/cpu/products.cc csrc/cpu/sources.cc)
+  target_include_directories(${name} PRIVATE csrc)
+  # Nothing reads the exception flags. Without this, GCC will not vectorise a `?:` over floats.
+  target_compile_options(${name} PRIVATE -fno-trapping-math ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+  target_sources(jaxcast_cpu PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+# The linker keeps the first copy of an inline function, so the least demanding set comes first.
+add_instruction_set(portable)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ cstddef JAXCAST_X86)
+if(JAXCAST_X86)
+  target_compile_definitions(jaxcast_cpu PRIVATE JAXCAST_X86)
+  add_instruction_set(avx2 -DJAXCAST_AVX2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -DJAXCAST_AVX512 -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
 install(TARGETS jaxcast_cpu LIBRARY DESTINATION jaxcast/_lib)
 
 if(JAXCAST_CUDA)

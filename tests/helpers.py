@@ -44,9 +44,9 @@ def from_bits(bits, dtype):
 
 
 def pack(x):
-    """An array's bytes on a device, where elements of under 8 bits are packed, low bits first."""
+    """An array's bytes on a device, where elements of 2 and 4 bits are packed, low bits first."""
     bits = jax.dtypes.itemsize_bits(x.dtype)
-    if bits >= 8:
+    if bits > 4:
         return x.tobytes()
     codes = x.ravel().view(np.uint8)[:, None]
     planes = np.unpackbits(codes, axis=1, count=bits, bitorder="little")
@@ -55,7 +55,7 @@ def pack(x):
 
 def unpack(data, like):
     bits, size = jax.dtypes.itemsize_bits(like.dtype), math.prod(like.shape)
-    if bits < 8:
+    if bits <= 4:
         planes = np.unpackbits(data, count=size * bits, bitorder="little").reshape(-1, bits)
         data = np.packbits(planes, axis=1, bitorder="little").ravel()
     return data[: size * np.dtype(like.dtype).itemsize].view(like.dtype).reshape(like.shape)

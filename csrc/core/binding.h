@@ -24,7 +24,8 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxcast::Modes, StructMember<jaxcast::Roun
 #define JAXCAST_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Python checks these two before it registers the handler. Raise the first, here and in
-// jaxcast/_backends/libraries.py, with any change to the operands, the attributes or their enums.
+// jaxcast/_backends/libraries.py, with any change to the operands, the attributes or their enums,
+// but for a new last member, which an older library refuses.
 JAXCAST_EXPORT const int32_t jaxcast_interface = 2;
 JAXCAST_EXPORT const char* const jaxcast_jaxlib = JAXCAST_JAXLIB;
 
@@ -47,8 +48,8 @@ inline auto BindCast() {
 
 inline bool IsKnown(const Format& format) {
   bool has_width = false;
-  WithWidth(format.bits, [&](auto) { has_width = true; });
-  return has_width && format.kind <= Kind::kNone;
+  WithWidth(format.stored_bits(), [&](auto) { has_width = true; });
+  return has_width && format.kind <= Kind::kPositive;
 }
 
 inline ffi::ErrorOr<BufferCast> MakeBufferCast(ffi::AnyBuffer in, ffi::RemainingArgs rest,

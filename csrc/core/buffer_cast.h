@@ -6,7 +6,7 @@
 
 namespace jaxcast {
 
-// Elements of fewer than 8 bits are packed, low bits first.
+// Elements of 2 and 4 bits are packed, low bits first. One of 6 bits has a byte to itself.
 struct BufferCast {
   Cast cast;
   const uint8_t* in;

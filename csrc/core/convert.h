@@ -123,6 +123,7 @@ class FloatTarget {
         min_exponent_(cast.target.min_exponent()),
         max_exponent_(cast.target.max_exponent()),
         lacks_zero_(!cast.target.has_zero()),
+        lacks_sign_(!cast.target.is_signed()),
         sign_bit_(cast.target.sign_bit()),
         zero_sign_bit_(cast.target.kind == Kind::kFnuz ? 0 : sign_bit_),
         positive_limit_(cast.modes.positive_limit),
@@ -148,15 +149,16 @@ class FloatTarget {
     code = Select(x.is_inf, infinite_limit_, code);
     code |= Select<Word>(x.negative, Select(code == 0, zero_sign_bit_, sign_bit_), 0);
 
-    // Zero and the negatives lie below the range of a format that has neither.
-    const bool too_low = (lacks_zero_ & Word{static_cast<bool>(x.negative | is_zero)}) != 0;
+    // Zero and the negatives lie below the range of a format that lacks them.
+    const bool too_low = Select(is_zero, lacks_zero_, lacks_sign_ & Word{x.negative}) != 0;
     code = Select(too_low, Select(x.is_inf, infinitely_below_, below_), code);
     return Select(x.is_nan, nan_code_, code);
   }
 
  private:
   Signed<Word> mantissa_bits_, min_exponent_, max_exponent_;
-  Word lacks_zero_, sign_bit_, zero_sign_bit_, positive_limit_, negative_limit_, infinite_limit_;
+  Word lacks_zero_, lacks_sign_, sign_bit_, zero_sign_bit_;
+  Word positive_limit_, negative_limit_, infinite_limit_;
   Word below_, infinitely_below_, nan_code_;
 };
 

@@ -27,7 +27,7 @@ class RoundByAdding {
  public:
   static bool Applies(const Cast& cast) {
     return cast.source.is_float32_prefix() && cast.target.is_float() && cast.target.bits <= 8 &&
-           cast.target.has_zero() && cast.target.kind != Kind::kFnuz &&
+           cast.target.is_signed() && cast.target.kind != Kind::kFnuz &&
            cast.modes.rounding == Rounding::kNearestEven &&
            cast.modes.infinite_limit == cast.modes.positive_limit;
   }

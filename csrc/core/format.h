@@ -14,7 +14,7 @@
 namespace jaxcast {
 
 // The float kinds say which codes are not numbers; see `Float` in jaxcast/_formats/formats.py.
-enum class Kind : uint64_t { kBool, kUnsigned, kSigned, kIeee, kFn, kFnuz, kFnu, kNone };
+enum class Kind : uint64_t { kBool, kUnsigned, kSigned, kIeee, kFn, kFnuz, kFnu, kNone, kPositive };
 
 enum class Rounding : uint64_t {
   kNearestEven,
@@ -30,14 +30,17 @@ enum class Overflow : uint64_t { kSaturate, kSaturateKeepInf, kWrap, kNonfinite 
 
 struct Format {
   Kind kind;
-  uint64_t bits;           // in memory, so 8 for bool
+  uint64_t bits;           // 8 for bool
   uint64_t mantissa_bits;  // floats only
   uint64_t bias;           // floats only
   uint64_t max_code;       // of the largest finite value
 
   JAXCAST_INLINE bool is_float() const { return kind >= Kind::kIeee; }
   JAXCAST_INLINE bool has_zero() const { return kind != Kind::kFnu; }
-  JAXCAST_INLINE bool is_signed() const { return kind >= Kind::kSigned && has_zero(); }
+  JAXCAST_INLINE bool is_signed() const {
+    return kind >= Kind::kSigned && has_zero() && kind != Kind::kPositive;
+  }
+  JAXCAST_INLINE uint64_t stored_bits() const { return bits == 6 ? 8 : bits; }
   JAXCAST_INLINE uint64_t code_mask() const { return ~uint64_t{0} >> (64 - bits); }
   JAXCAST_INLINE uint64_t sign_bit() const { return uint64_t{is_signed()} << (bits - 1); }
   JAXCAST_INLINE int min_exponent() const { return int{has_zero()} - static_cast<int>(bias); }

@@ -57,12 +57,13 @@ __global__ void CastGroups(const Group<kIn>* __restrict__ in, Group<kOut>* __res
 }
 
 JAXCAST_INLINE uint64_t ElementsPerThread(const Format& target) {
-  return target.bits < 8 ? 8 / target.bits : 1;
+  return target.stored_bits() < 8 ? 8 / target.bits : 1;
 }
 
 // The elements from `begin` on, a byte at a time: tails, and buffers that are not aligned.
 __global__ void CastBytes(BufferCast work, uint64_t begin, General<uint64_t> op) {
-  const uint64_t in_bits = work.cast.source.bits, out_bits = work.cast.target.bits;
+  const uint64_t in_bits = work.cast.source.stored_bits(),
+                 out_bits = work.cast.target.stored_bits();
   const uint64_t share = ElementsPerThread(work.cast.target), first = begin + ThreadIndex() * share;
   if (first >= work.count) return;
   uint64_t result = 0;
@@ -117,8 +118,8 @@ uint64_t LaunchGroups(const BufferCast& work, Launch& launch) {
 template <class Launch>
 void LaunchCast(const BufferCast& work, Launch& launch) {
   uint64_t done = 0;
-  WithWidth(work.cast.source.bits, [&](auto in) {
-    WithWidth(work.cast.target.bits, [&](auto out) {
+  WithWidth(work.cast.source.stored_bits(), [&](auto in) {
+    WithWidth(work.cast.target.stored_bits(), [&](auto out) {
       done = LaunchGroups<decltype(in)::value, decltype(out)::value>(work, launch);
     });
   });

@@ -56,6 +56,14 @@ def native_from(
     return routes[0].min_size if libraries.is_usable(platform) else None
 
 
+def has_product_kernel(platform: str) -> bool:
+    """Whether products of few rows with narrow weights can take a native kernel."""
+    if platform != "cpu":
+        return False
+    libraries.warn_if_broken(libraries.load(platform))
+    return libraries.is_usable(platform)
+
+
 def _require(platform: str) -> None:
     if platform not in libraries.PLATFORMS:
         raise RuntimeError(

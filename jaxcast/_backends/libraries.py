@@ -13,9 +13,11 @@ from typing import NamedTuple
 import jax
 import jaxlib
 
-#: The custom call's target, and the handler's symbol in each library.
+#: The custom calls' targets, which are also their handlers' symbols.
 TARGET = "jaxcast_astype"
-#: The version of the handler's operands and attributes. See csrc/core/binding.h.
+PRODUCT_TARGET = "jaxcast_narrow_dot"
+_HANDLERS = {"cpu": (TARGET, PRODUCT_TARGET), "cuda": (TARGET,)}
+#: The version of the handlers' operands and attributes. See csrc/core/binding.h.
 INTERFACE = 2
 
 PLATFORMS = ("cpu", "cuda")
@@ -25,6 +27,7 @@ class Library(NamedTuple):
     platform: str
     path: Path | None
     problem: str | None = None  # why it cannot be used
+    instruction_set: str | None = None  # that the CPU's kernels take on this processor
 
     @property
     def advice(self) -> str:
@@ -48,30 +51,36 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
-def _problem(library: ctypes.CDLL) -> str | None:
+def _problem(library: ctypes.CDLL, platform: str) -> str | None:
     versioned = hasattr(library, "jaxcast_interface")
     if not versioned or ctypes.c_int32.in_dll(library, "jaxcast_interface").value != INTERFACE:
         return "was built for another version of jaxcast"
     built_for = (ctypes.c_char_p.in_dll(library, "jaxcast_jaxlib").value or b"").decode()
     if _release(built_for) > _release(jaxlib.__version__):  # it would stop the backend starting
         return f"was built for jaxlib {built_for} or later, and this is {jaxlib.__version__}"
+    if not all(hasattr(library, handler) for handler in _HANDLERS[platform]):
+        return "was built for another version of jaxcast"
     return None
 
 
 @functools.cache
 def load(platform: str) -> Library:
-    """Registers the platform's handler, if its library is fit for use. Starts no backend."""
+    """Registers the platform's handlers, if its library is fit for use. Starts no backend."""
     if (path := _find(platform)) is None:
         return Library(platform, None, "is not installed")
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         return Library(platform, path, f"cannot be loaded ({error})")
-    if problem := _problem(library):
+    if problem := _problem(library, platform):
         return Library(platform, path, f"at {path} {problem}")
-    handler = jax.ffi.pycapsule(getattr(library, TARGET))
-    jax.ffi.register_ffi_target(TARGET, handler, platform=platform.replace("cuda", "CUDA"))
-    return Library(platform, path)
+    for target in _HANDLERS[platform]:
+        handler = jax.ffi.pycapsule(getattr(library, target))
+        jax.ffi.register_ffi_target(target, handler, platform=platform.replace("cuda", "CUDA"))
+    if platform != "cpu":
+        return Library(platform, path)
+    library.jaxcast_instruction_set.restype = ctypes.c_char_p
+    return Library(platform, path, instruction_set=library.jaxcast_instruction_set().decode())
 
 
 def is_usable(platform: str) -> bool:
@@ -83,7 +92,7 @@ def warn_if_broken(library: Library) -> None:
     """Once for each library. One that was never built is no fault."""
     if library.path and library.problem:
         warnings.warn(
-            f"{library.advice} Until then, casts give the same bits, but some are slower.",
+            f"{library.advice} Until then, results are the same, but some are slower.",
             RuntimeWarning,
             stacklevel=2,
         )

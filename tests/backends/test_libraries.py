@@ -47,6 +47,7 @@ def install(monkeypatch, tmp_path):
         (None, "cannot be loaded"),
         ("void jaxcast_astype() {}", "another version of jaxcast"),
         (exporting(libraries.INTERFACE + 1, "0.10.2"), "another version of jaxcast"),
+        (exporting(libraries.INTERFACE, "0.10.2") + "void jaxcast_astype() {}", "another version"),
         (exporting(libraries.INTERFACE, "99.0.0.dev1"), "jaxlib 99.0.0.dev1 or later"),
     ],
 )
@@ -63,7 +64,9 @@ def test_a_bad_library_leaves_auto_working(source, words, install):
 
 
 def test_versions_are_compared_as_numbers(install, monkeypatch):
-    install(exporting(libraries.INTERFACE, "0.9.0") + "void jaxcast_astype() {}")
+    handlers = "void jaxcast_astype() {} void jaxcast_narrow_dot() {}"
+    handlers += 'const char* jaxcast_instruction_set() { return "portable"; }'
+    install(exporting(libraries.INTERFACE, "0.9.0") + handlers)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *args, **kwargs: None)
     assert libraries.is_usable("cpu")
 
@@ -83,9 +86,9 @@ def test_without_the_library(monkeypatch):
 
 
 def test_the_interface_version_stands_for_these_enums():
-    """When this fails, raise the version on both sides, and list the new enums here."""
+    """An older library refuses a new last member. For any other change, raise the version."""
     enums = {
-        "Kind": "bool unsigned signed ieee fn fnuz fnu none",
+        "Kind": "bool unsigned signed ieee fn fnuz fnu none positive",
         "Rounding": "nearest_even nearest_away toward_zero up down to_odd stochastic",
         "Overflow": "saturate saturate_keep_inf wrap nonfinite",
     }

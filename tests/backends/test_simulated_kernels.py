@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import sanitized
 from helpers import NAMES, documented_bits, hard, pack, unpack
 from ptx import machine
 
@@ -23,8 +24,8 @@ from jaxcast._selfcheck import samples
 pytestmark = pytest.mark.xdist_group("simulator")
 
 HERE = Path(__file__).parent
-ENGINES = CUDA, CUDA_BACKWARDS, PORTABLE_CPU, THIS_CPU = range(4)
-PTX = 4
+ENGINES = CUDA, CUDA_BACKWARDS, PORTABLE, AVX2, AVX512 = range(5)
+PTX = 5
 ONE_OF_EACH_WIDTH = ["int2", "float4_e2m1fn", "float8_e4m3fn", "bfloat16", "float32", "int64"]
 SR = {"rounding": "stochastic"}
 
@@ -40,23 +41,18 @@ class Case(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def simulator(tmp_path_factory):
+def simulator(pytestconfig):
     if not shutil.which("nvcc"):
         pytest.skip("CUDA's headers come with nvcc")
     plan = subprocess.run(["nvcc", "--dryrun", "-c", "none.cu"], capture_output=True, text=True)
     (headers,) = re.findall(r'^#\$ INCLUDES="-I(.*?)"', plan.stderr, re.MULTILINE)
-    program = tmp_path_factory.mktemp("simulator") / "simulate"
-    flags = ["-std=c++17", "-rdynamic", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    flags += ["-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas", "-isystem", headers]
-    sources = ["-I", HERE.parents[1] / "csrc", HERE / "native/simulate.cc"]
-    subprocess.run(["g++", *flags, *sources, "-o", program], check=True)
+    options = "-rdynamic", "-isystem", headers
+    program = sanitized.program(pytestconfig, "simulate.cc", ["casts.cc"], *options)
 
     def run(jobs):
         """Its output, and each job's random words and right result."""
         requests, *rest = zip(*map(serialize, jobs), strict=True)
-        done = subprocess.run([program], input=b"".join(requests), capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
-        return done.stdout, *rest
+        return program(requests), *rest
 
     return run
 
@@ -132,10 +128,10 @@ def sample(name, size):
 
 @pytest.mark.parametrize("source", NAMES)
 def test_every_pair_and_mode(source, simulate):
-    x, engines = hard(source, limit=301), itertools.cycle([CUDA, CUDA_BACKWARDS, PORTABLE_CPU])
+    x, engines = hard(source, limit=301), itertools.cycle([CUDA, CUDA_BACKWARDS])
     modes = [(t, m) for t in NAMES for m in samples.distinct_modes(FORMATS[source], FORMATS[t])]
     x = np.resize(x, max(x.size, 19))  # whole groups, and a tail
-    simulate([Case(x, t, m, engine) for t, m in modes for engine in (next(engines), next(engines))])
+    simulate([Case(x, t, m, e) for t, m in modes for e in (next(engines), PORTABLE, AVX2, AVX512)])
 
 
 @pytest.mark.parametrize("source", ["float32", "bfloat16"])

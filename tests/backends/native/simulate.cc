@@ -16,12 +16,12 @@ static struct {
   uint32_t x;
 } blockIdx, threadIdx;
 
-#include "cpu/loops.h"
+#include "cpu/sets.h"
 #include "cuda/kernels.h"
 
 using namespace jaxcast;
 
-enum class Engine : uint64_t { kCuda, kCudaBackwards, kPortableCpu, kThisCpu, kPtx };
+enum class Engine : uint64_t { kCuda, kCudaBackwards, kPortable, kAvx2, kAvx512, kPtx };
 
 struct Header {
   Cast cast;
@@ -99,8 +99,8 @@ class Buffer {
 
 int main() {
   for (Header header; fread(&header, sizeof(header), 1, stdin) == 1;) {
-    const Buffer in(header, header.cast.source.bits, header.in_offset);
-    const Buffer out(header, header.cast.target.bits, header.out_offset);
+    const Buffer in(header, header.cast.source.stored_bits(), header.in_offset);
+    const Buffer out(header, header.cast.target.stored_bits(), header.out_offset);
     std::vector<uint32_t> words(header.noise_words);
     if (fread(in.given(), 1, in.size(), stdin) != in.size()) return 1;
     if (!words.empty() && fread(words.data(), 4, words.size(), stdin) != words.size()) return 1;
@@ -117,10 +117,12 @@ int main() {
       printf("\n");
       continue;
     }
-    if (header.engine == Engine::kPortableCpu) {
-      cpu::CastRange<cpu::Portable>(job, header.skipped, job.count);
-    } else if (header.engine == Engine::kThisCpu) {
-      cpu::CastRangeOnThisCpu(job, header.skipped, job.count);
+    if (header.engine == Engine::kPortable) {
+      cpu::portable::CastRange(job, header.skipped, job.count);
+    } else if (header.engine == Engine::kAvx2) {
+      cpu::avx2::CastRange(job, header.skipped, job.count);
+    } else if (header.engine == Engine::kAvx512) {
+      cpu::avx512::CastRange(job, header.skipped, job.count);
     } else {
       HostLauncher launch{header.engine == Engine::kCudaBackwards,
                           header.count / cuda::kThreads + 2};

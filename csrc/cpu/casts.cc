@@ -1,38 +1,22 @@
-// The CPU's loops. A tile of elements is unpacked to words, cast, and packed again, so that each
+// The general cast. A tile of elements is unpacked to words, cast, and packed again, so that each
 // stage is a simple loop that the compiler vectorises.
-#pragma once
-
 #include "core/convert.h"
 #include "core/fast.h"
-#include "core/buffer_cast.h"
+#include "cpu/sets.h"
+#include "cpu/simd.h"
 
-namespace jaxcast::cpu {
+namespace jaxcast::cpu::JAXCAST_SET {
+namespace {
 
-// Tiles fit the first-level cache, and start on whole bytes whatever the element's width.
-constexpr uint32_t kTile = 512;
-
-// Instruction sets. `Run` compiles its argument, and all that it calls, for that set.
-struct Portable {
-  template <class Loop>
-  __attribute__((flatten, noinline)) static void Run(Loop loop) {
-    loop();
-  }
-};
-
-#ifdef __x86_64__
-struct Avx2 {
-  template <class Loop>
-  __attribute__((flatten, target("avx2"))) static void Run(Loop loop) {
-    loop();
-  }
-};
-#endif
+// Compiles a loop as a function of its own, with all that it calls inlined.
+template <class Loop>
+__attribute__((flatten, noinline)) void Apart(Loop loop) {
+  loop();
+}
 
 template <class T>
-T Load(const uint8_t* elements, size_t i) {
-  T element;
-  memcpy(&element, elements + i * sizeof(T), sizeof(T));  // the buffer may not be aligned
-  return element;
+T LoadElement(const uint8_t* elements, size_t i) {
+  return Load<T>(elements + i * sizeof(T));
 }
 
 template <int kBits, class Word>
@@ -49,7 +33,8 @@ void Unpack(const uint8_t* __restrict in, uint32_t count, Word* __restrict words
     }
     Unpack<8>(reinterpret_cast<const uint8_t*>(spread), count, words);
   } else {
-    for (size_t i = 0; i < count; ++i) words[i] = static_cast<Word>(Load<Storage<kBits>>(in, i));
+    for (size_t i = 0; i < count; ++i)
+      words[i] = static_cast<Word>(LoadElement<Storage<kBits>>(in, i));
   }
 }
 
@@ -61,7 +46,7 @@ void Pack(const Word* __restrict words, uint32_t count, uint8_t* __restrict out)
     Pack<8>(words, count, bytes);
     memset(bytes + count, 0, kPerByte);
     for (size_t i = 0; i < (count + kPerByte - 1) / kPerByte; ++i) {
-      Storage<8 * kPerByte> spread = Load<Storage<8 * kPerByte>>(bytes, i), packed = 0;
+      Storage<8 * kPerByte> spread = LoadElement<Storage<8 * kPerByte>>(bytes, i), packed = 0;
       for (size_t j = 0; j < kPerByte; ++j) packed |= spread >> (j * (8 - kBits));
       out[i] = static_cast<uint8_t>(packed);
     }
@@ -74,17 +59,17 @@ void Pack(const Word* __restrict words, uint32_t count, uint8_t* __restrict out)
 }
 
 // A fast path is short enough that a pass to unpack would cost as much again, so it has none.
-template <class Isa, class Op>
+template <class Op>
 void CastFast(const BufferCast& work, uint64_t begin, uint64_t end, Op op) {
-  Specialize<16, 32>(work.cast.source.bits, [&](auto in_bits) {
-    Specialize<2, 4, 8>(work.cast.target.bits, [&](auto out_bits) {
+  Specialize<16, 32>(work.cast.source.stored_bits(), [&](auto in_bits) {
+    Specialize<2, 4, 8>(work.cast.target.stored_bits(), [&](auto out_bits) {
       constexpr int kIn = decltype(in_bits)::value, kOut = decltype(out_bits)::value;
-      Isa::Run([=, in = work.in, out = work.out] {
+      Apart([=, in = work.in, out = work.out] {
         alignas(64) uint32_t words[kTile];
         for (uint64_t first = begin; first < end; first += kTile) {
           const auto count = static_cast<uint32_t>(Min<uint64_t>(kTile, end - first));
           for (size_t i = 0; i < count; ++i) {
-            words[i] = op(uint32_t{Load<Storage<kIn>>(in, first + i)} << (32 - kIn));
+            words[i] = op(uint32_t{LoadElement<Storage<kIn>>(in, first + i)} << (32 - kIn));
           }
           Pack<kOut>(words, count, out + first / 8 * kOut);
         }
@@ -93,38 +78,38 @@ void CastFast(const BufferCast& work, uint64_t begin, uint64_t end, Op op) {
   });
 }
 
-template <class Isa, class Word>
+template <class Word>
 void LoadTile(const BufferCast& work, uint64_t first, uint32_t count, Word* words,
               uint32_t* noise) {
-  WithWidth(work.cast.source.bits, [&](auto bits) {
-    Isa::Run([=, in = work.in] { Unpack<bits()>(in + first / 8 * bits(), count, words); });
+  WithWidth(work.cast.source.stored_bits(), [&](auto bits) {
+    Apart([=, in = work.in] { Unpack<bits()>(in + first / 8 * bits(), count, words); });
   });
-  if (work.noise.words) Isa::Run([=, source = work.noise] { source.Fill(first, count, noise); });
+  if (work.noise.words) Apart([=, source = work.noise] { source.Fill(first, count, noise); });
 }
 
-template <class Isa, class Word>
+template <class Word>
 void StoreTile(const BufferCast& work, uint64_t first, uint32_t count, const Word* words) {
-  WithWidth(work.cast.target.bits, [&](auto bits) {
-    Isa::Run([=, out = work.out] { Pack<bits()>(words, count, out + first / 8 * bits()); });
+  WithWidth(work.cast.target.stored_bits(), [&](auto bits) {
+    Apart([=, out = work.out] { Pack<bits()>(words, count, out + first / 8 * bits()); });
   });
 }
 
-template <class Isa, class Word, class Op>
+template <class Word, class Op>
 void CastTiles(const BufferCast& work, uint64_t begin, uint64_t end, const Op& op) {
   alignas(64) Word words[kTile];
   alignas(64) uint32_t noise[kTile] = {};
   for (uint64_t first = begin; first < end; first += kTile) {
     const auto count = static_cast<uint32_t>(Min<uint64_t>(kTile, end - first));
-    LoadTile<Isa>(work, first, count, words, noise);
-    Isa::Run([&words, &noise, &op, count] {
+    LoadTile(work, first, count, words, noise);
+    Apart([&words, &noise, &op, count] {
       const Op local = op;  // a copy that the stores cannot alias, so it stays in registers
       for (size_t i = 0, n = count; i < n; ++i) words[i] = local(words[i], noise[i]);
     });
-    StoreTile<Isa>(work, first, count, words);
+    StoreTile(work, first, count, words);
   }
 }
 
-template <class Isa, class Source, class Target>
+template <class Source, class Target>
 void CastInMode(const BufferCast& work, uint64_t begin, uint64_t end) {
   using R = Rounding;
   using Word = typename Source::Word;
@@ -132,40 +117,32 @@ void CastInMode(const BufferCast& work, uint64_t begin, uint64_t end) {
   const Target target(work.cast);
   Specialize<R::kNearestEven, R::kNearestAway, R::kTowardZero, R::kUp, R::kDown, R::kToOdd,
              R::kStochastic>(work.cast.modes.rounding, [&](auto rounding) {
-    CastTiles<Isa, Word>(work, begin, end, [=](Word code, uint32_t noise) {
+    CastTiles<Word>(work, begin, end, [=](Word code, uint32_t noise) {
       return target.Encode(source.Decode(code), rounding(), noise);
     });
   });
 }
 
-template <class Isa, class Source>
+template <class Source>
 void CastFrom(const BufferCast& work, uint64_t begin, uint64_t end) {
   using Word = typename Source::Word;
-  if (work.cast.target.is_float())
-    return CastInMode<Isa, Source, FloatTarget<Word>>(work, begin, end);
+  if (work.cast.target.is_float()) return CastInMode<Source, FloatTarget<Word>>(work, begin, end);
   if (work.cast.target.kind == Kind::kBool) {
-    return CastInMode<Isa, Source, BoolTarget<Word>>(work, begin, end);
+    return CastInMode<Source, BoolTarget<Word>>(work, begin, end);
   }
-  CastInMode<Isa, Source, IntegerTarget<Word>>(work, begin, end);
+  CastInMode<Source, IntegerTarget<Word>>(work, begin, end);
 }
 
-// Casts the elements from `begin`, a multiple of `kTile`, up to `end`.
-template <class Isa>
+}  // namespace
+
 void CastRange(const BufferCast& work, uint64_t begin, uint64_t end) {
-  if (WithFastPath(work.cast, [&](auto op) { CastFast<Isa>(work, begin, end, op); })) return;
+  if (WithFastPath(work.cast, [&](auto op) { CastFast(work, begin, end, op); })) return;
   if (work.needs_64_bits()) {
-    if (work.cast.source.is_float()) return CastFrom<Isa, FloatSource<uint64_t>>(work, begin, end);
-    return CastFrom<Isa, IntegerSource<uint64_t>>(work, begin, end);
+    if (work.cast.source.is_float()) return CastFrom<FloatSource<uint64_t>>(work, begin, end);
+    return CastFrom<IntegerSource<uint64_t>>(work, begin, end);
   }
-  if (work.cast.source.is_float()) return CastFrom<Isa, FloatSource<uint32_t>>(work, begin, end);
-  CastFrom<Isa, IntegerSource<uint32_t>>(work, begin, end);
+  if (work.cast.source.is_float()) return CastFrom<FloatSource<uint32_t>>(work, begin, end);
+  CastFrom<IntegerSource<uint32_t>>(work, begin, end);
 }
 
-inline void CastRangeOnThisCpu(const BufferCast& work, uint64_t begin, uint64_t end) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return CastRange<Avx2>(work, begin, end);
-#endif
-  CastRange<Portable>(work, begin, end);
-}
-
-}  // namespace jaxcast::cpu
+}  // namespace jaxcast::cpu::JAXCAST_SET

@@ -1,0 +1,374 @@
+// Readers that give a narrow matrix's dequantized values, one step at a time.
+//
+// A step is one vector of bytes: `kRun * kLanes` columns of one row, in a decoder's order. A reader
+// is prepared for a panel of rows, and then `Read(row, step, use)` calls `use(j, values)`.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "cpu/decoders.h"
+#include "cpu/sets.h"
+
+namespace jaxcast::cpu::JAXCAST_SET {
+
+constexpr uint64_t kPanelRows = 64;
+
+// Vectors that are not initialised.
+using Scratch = std::unique_ptr<F32[]>;
+inline Scratch NewScratch(uint64_t floats) { return Scratch(new F32[DivideUp(floats, kLanes)]); }
+inline float* Floats(const Scratch& scratch) { return reinterpret_cast<float*>(scratch.get()); }
+
+// Puts whole steps of numbers into a decoder's order.
+template <size_t kRun>
+void Interleave(const float* __restrict in, uint64_t steps, float* __restrict out) {
+  for (uint64_t step = 0; step < steps; ++step, in += kRun * kLanes, out += kRun * kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      JAXCAST_UNROLL
+      for (size_t j = 0; j < kRun; ++j) out[j * kLanes + lane] = in[lane * kRun + j];
+    }
+  }
+}
+
+// The part of one matrix that a task works on. Its first column starts a step.
+struct Region {
+  const Product& product;
+  uint64_t matrix, top, bottom, left, right;
+
+  uint64_t ElementIndex(uint64_t row, uint64_t column) const {
+    return (matrix * product.shape.height + row) * product.shape.width + column;
+  }
+  uint64_t BlockIndex(uint64_t block_row, uint64_t block_column) const {
+    const ProductShape& s = product.shape;
+    const uint64_t above = matrix / s.block_matrices * DivideUp(s.height, s.block_height);
+    return (above + block_row) * DivideUp(s.width, s.block_width) + block_column;
+  }
+  uint64_t first_block() const { return left / product.shape.block_width; }
+  uint64_t blocks_across() const {
+    return DivideUp(right, product.shape.block_width) - first_block();
+  }
+
+  double tensor_scale() const {
+    const uint64_t sharing = product.shape.tensor_scale_matrices;
+    if (sharing == 0) return 1;
+    const Format float32{Kind::kIeee, 32, 23, 127, 0x7F7FFFFF};
+    return ValueAt(float32, product.tensor_scales, matrix / sharing);
+  }
+};
+
+// For blocks that hold whole runs: each lane picks its block's scale.
+template <size_t kRun>
+class ScalePerLane {
+ public:
+  static bool Applies(const ProductShape& s) {
+    return s.block_width % kRun == 0 || s.block_width >= s.width;
+  }
+
+  explicit ScalePerLane(const ProductShape& s) : steps_(DivideUp(s.width, kRun * kLanes)) {
+    uint64_t column = 0, block = 0, block_end = s.block_width;
+    for (Step& step : steps_) {
+      for (size_t lane = 0; lane < kLanes; ++lane, column += kRun) {
+        if (column >= block_end && column < s.width) ++block, block_end += s.block_width;
+        if (lane == 0) step.first_block = block;
+        step.lanes[lane] = static_cast<uint32_t>(block - step.first_block);
+      }
+    }
+  }
+
+  struct Step {
+    U32 lanes;
+    uint64_t first_block;
+  };
+
+  class InRegion {
+   public:
+    InRegion(const ScalePerLane& layout, const Region& region)
+        : steps_(&layout.steps_[region.left / (kRun * kLanes)]),
+          first_block_(region.first_block()) {}
+
+    F32 At(const float* numbers, uint64_t step, int) const {
+      return Pick(numbers + (steps_[step].first_block - first_block_), steps_[step].lanes);
+    }
+
+   private:
+    const Step* steps_;
+    uint64_t first_block_;
+  };
+
+  static uint64_t RowLength(const Region& region) { return region.blocks_across(); }
+  static void Arrange(const Region&, float*) {}
+
+ private:
+  std::vector<Step> steps_;
+};
+
+// For any other blocks: the scales are spread to one for each column, in the decoder's order.
+template <size_t kRun>
+class ScalePerColumn {
+ public:
+  explicit ScalePerColumn(const ProductShape&) {}
+
+  struct InRegion {
+    InRegion(const ScalePerColumn&, const Region&) {}
+
+    F32 At(const float* numbers, uint64_t step, int j) const {
+      return Load<F32>(numbers + (step * kRun + j) * kLanes);
+    }
+  };
+
+  static uint64_t RowLength(const Region& region) {
+    return DivideUp(region.right - region.left, kRun * kLanes) * kRun * kLanes;
+  }
+
+  // On entry, the row starts with a number for each block.
+  static void Arrange(const Region& region, float* row) {
+    const uint64_t block_width = region.product.shape.block_width, length = RowLength(region);
+    const uint64_t columns = region.right - region.left, skipped = region.left % block_width;
+    for (uint64_t i = columns; block_width > 1 && i-- > 0;)
+      row[i] = row[(skipped + i) / block_width];
+    std::fill(row + columns, row + length, 0.0f);
+    for (uint64_t i = 0; i < length; i += kRun * kLanes) {
+      float step[kRun * kLanes];
+      memcpy(step, row + i, sizeof(step));
+      Interleave<kRun>(step, 1, row + i);
+    }
+  }
+};
+
+// Decodes in registers, and multiplies by float32 scales. That is exact only for finite elements
+// and for scales far from float32's ends, so the caller checks `Prepare` and `saw_nonfinite`.
+template <class Decoder, class Layout, bool kOffsets>
+class FastWeights {
+ public:
+  static constexpr size_t kRun = Decoder::kRun;
+
+  struct Row {
+    const uint8_t* elements;
+    const float *scales, *zero_points;
+  };
+
+  // What an inner loop needs. It takes a copy, which the compiler can keep in registers.
+  struct Reader {
+    Decoder decoder;
+    typename Layout::InRegion layout;
+
+    template <class Use>
+    void Read(const Row& row, uint64_t step, Use use) {
+      F32 scales[kRun], zero_points[kRun];
+      JAXCAST_UNROLL
+      for (size_t j = 0; j < kRun; ++j) {
+        scales[j] = layout.At(row.scales, step, j);
+        zero_points[j] = kOffsets ? layout.At(row.zero_points, step, j) : F32{};
+      }
+      decoder.Decode(Load<U32>(row.elements + step * kBytes), [&](int j, F32 values) {
+        use(j, (kOffsets ? values - zero_points[j] : values) * scales[j]);
+      });
+    }
+  };
+
+  FastWeights(const Region& region, const Decoder& decoder, const Layout& layout)
+      : reader{decoder, {layout, region}}, region_(region), row_length_(Layout::RowLength(region)) {
+    // Widening writes up to a batch too many, and a zero point may have a neighbour before it.
+    const uint64_t block_rows = (kPanelRows - 1) / region.product.shape.block_height + 2;
+    const uint64_t floats = block_rows * row_length_ + kBytes + 1;
+    scales_ = NewScratch(floats);
+    if (kOffsets) zero_points_ = NewScratch(floats);
+
+    // The tensor scale's exponent goes into the scales, which is exact. Its significand waits
+    // until after the sum, so that no weight is rounded twice.
+    const double tensor_scale = region.tensor_scale();
+    is_moderate_ = std::fabs(tensor_scale) >= 0x1p-80 && std::fabs(tensor_scale) <= 0x1p80;
+    const double power = BitCast<double>(BitCast<uint64_t>(tensor_scale) & 0x7FF0000000000000);
+    factor_ = is_moderate_ ? static_cast<float>(power) * decoder.factor() : 0;
+    last_factor = is_moderate_ ? static_cast<float>(tensor_scale / power) : 0;
+  }
+
+  // Fills in `rows` for up to `kPanelRows` rows. Returns false if a scale is too extreme.
+  bool Prepare(uint64_t top, uint64_t bottom, Row* rows) {
+    const uint64_t height = region_.product.shape.block_height;
+    const uint64_t first = top / height, count = (bottom - 1) / height + 1 - first;
+    if (!is_moderate_) return false;
+    if (first != first_block_row_ || count > block_rows_) {
+      first_block_row_ = first, block_rows_ = count;
+      if (!ReadScales()) return false;
+      if (kOffsets) ReadZeroPoints();
+    }
+    const auto [elements, stride] = Elements(top, bottom);
+    for (uint64_t i = 0, start = 0, within = top % height; i < bottom - top; ++i) {
+      rows[i] = {elements + i * stride, Floats(scales_) + start,
+                 kOffsets ? Floats(zero_points_) + start : nullptr};
+      if (++within == height) within = 0, start += row_length_;
+    }
+    return true;
+  }
+
+  bool saw_nonfinite() const { return reader.decoder.saw_nonfinite(); }
+
+  Reader reader;
+  float last_factor;  // by which the sums are yet to be multiplied
+
+ private:
+  // Widens the panel's part of a per-block array, and calls `adjust(numbers, count, first)` on each
+  // stretch of it. `first` counts the panel's blocks before that stretch.
+  template <class Adjust>
+  void ReadBlocks(const Format& format, const uint8_t* array, float* out, Adjust adjust) const {
+    const ProductShape& s = region_.product.shape;
+    const uint64_t across = region_.blocks_across();
+    const bool is_one_stretch = row_length_ == across && across == DivideUp(s.width, s.block_width);
+    const uint64_t stretches = is_one_stretch ? 1 : block_rows_;
+    const uint64_t count = is_one_stretch ? block_rows_ * across : across;
+    for (uint64_t i = 0; i < stretches; ++i, out += row_length_) {
+      const uint64_t index = region_.BlockIndex(first_block_row_ + i, region_.first_block());
+      if (array) {
+        const uint64_t extra = format.bits == 4 ? index % 2 : 0;  // in the same byte
+        WidenToFloat32(format, array + index * format.stored_bits() / 8, count + extra, out);
+        if (extra) memmove(out, out + 1, count * sizeof(float));
+      } else {
+        std::fill(out, out + count, 0.0f);
+      }
+      adjust(out, count, i * across);
+      for (uint64_t row = 0; row < count; row += across) Layout::Arrange(region_, out + row);
+    }
+  }
+
+  // NaN is not extreme: it reaches the sums by itself.
+  static bool IsExtreme(float scale) {
+    const int32_t magnitude = BitCast<int32_t>(scale) & 0x7FFFFFFF;
+    const bool is_tiny = (magnitude > 0) & (magnitude < ((127 - 90) << 23));
+    return is_tiny | ((magnitude > ((127 + 90) << 23)) & (magnitude <= 0x7F800000));
+  }
+
+  bool ReadScales() {
+    bool all_usable = true;
+    const Product& p = region_.product;
+    ReadBlocks(p.scale, p.scales, Floats(scales_),
+               [&](float* scales, uint64_t count, uint64_t first) {
+                 int32_t any_extreme = 0;
+                 for (uint64_t i = 0; i < count; ++i) any_extreme |= IsExtreme(scales[i]);
+                 for (uint64_t i = 0; any_extreme && all_usable && i < count; ++i) {
+                   // A block of zeros has the smallest e8m0 scale. It is too common to take the
+                   // slow way.
+                   if (IsExtreme(scales[i]))
+                     all_usable = std::fabs(scales[i]) < 1 && IsAllZeros(first + i);
+                 }
+                 const float factor = factor_;
+                 for (uint64_t i = 0; factor != 1 && i < count; ++i) scales[i] *= factor;
+               });
+    return all_usable;
+  }
+
+  void ReadZeroPoints() {
+    const float offset = reader.decoder.offset();
+    const Product& p = region_.product;
+    ReadBlocks(p.element, p.zero_points, Floats(zero_points_),
+               [=](float* out, uint64_t count, uint64_t) {
+                 for (uint64_t i = 0; i < count; ++i) out[i] -= offset;
+               });
+  }
+
+  // Whether the region's part of this block of the panel is zero, whatever its scale.
+  bool IsAllZeros(uint64_t block) const {
+    const Product& p = region_.product;
+    const uint64_t across = region_.blocks_across();
+    const uint64_t top = (first_block_row_ + block / across) * p.shape.block_height;
+    const uint64_t left = (region_.first_block() + block % across) * p.shape.block_width;
+    const uint64_t bottom = Min(top + p.shape.block_height, region_.bottom);
+    const uint64_t right = Min(left + p.shape.block_width, region_.right);
+    for (uint64_t row = Max(top, region_.top); row < bottom; ++row) {
+      for (uint64_t column = Max(left, region_.left); column < right; ++column) {
+        if (ValueAt(p.element, p.elements, region_.ElementIndex(row, column)) != 0) return false;
+      }
+    }
+    return !p.zero_points;
+  }
+
+  // Where the panel's elements are, and the bytes from one row to the next. A row's last step may
+  // run on into the next row, which does no harm. The panel is copied only if it would run past
+  // the array, or if its rows start in the middle of a byte.
+  std::pair<const uint8_t*, uint64_t> Elements(uint64_t top, uint64_t bottom) {
+    constexpr uint64_t kPerByte = kRun / 4;
+    const Product& p = region_.product;
+    const uint64_t columns = region_.right - region_.left;
+    const uint64_t stride = DivideUp(columns, kRun * kLanes) * kBytes;
+    const uint64_t end = region_.ElementIndex(bottom - 1, region_.left) + stride * kPerByte;
+    if (p.shape.width % kPerByte == 0 && end <= p.shape.matrices * p.shape.height * p.shape.width) {
+      return {p.elements + region_.ElementIndex(top, region_.left) / kPerByte,
+              p.shape.width / kPerByte};
+    }
+    copy_.resize(kPanelRows * stride);
+    for (uint64_t row = top; row < bottom; ++row) {
+      const uint64_t index = region_.ElementIndex(row, region_.left);
+      const uint8_t* __restrict in = p.elements + index / kPerByte;
+      uint8_t* __restrict out = &copy_[(row - top) * stride];
+      if (index % kPerByte == 0) {
+        memcpy(out, in, DivideUp(columns, kPerByte));
+      } else {
+        for (uint64_t i = 0; i < columns / 2; ++i) out[i] = in[i] >> 4 | in[i + 1] << 4;
+        if (columns % 2) out[columns / 2] = in[columns / 2] >> 4;
+      }
+    }
+    return {copy_.data(), stride};
+  }
+
+  const Region& region_;
+  const uint64_t row_length_;
+  Scratch scales_, zero_points_;
+  std::vector<uint8_t> copy_;
+  uint64_t first_block_row_ = 0, block_rows_ = 0;  // whose scales have been read
+  float factor_;
+  bool is_moderate_;
+};
+
+// Dequantizes each element by the rule itself: the exact product, rounded once, saturating.
+template <size_t kRunOfDecoder>
+class ExactWeights {
+ public:
+  static constexpr size_t kRun = kRunOfDecoder;
+
+  struct Row {
+    const uint8_t* elements;  // only to prefetch
+    uint64_t index;
+  };
+
+  struct Reader {
+    const Region* region;
+
+    template <class Use>
+    void Read(const Row& row, uint64_t step, Use use) const {
+      F32 values[kRun] = {};
+      Dequantize(*region, row.index, region->left + step * kRun * kLanes, values);
+      for (size_t j = 0; j < kRun; ++j) use(j, values[j]);
+    }
+  };
+
+  explicit ExactWeights(const Region& region) : reader{&region} {}
+
+  bool Prepare(uint64_t top, uint64_t bottom, Row* rows) const {
+    for (uint64_t row = top; row < bottom; ++row) rows[row - top] = {nullptr, row};
+    return true;
+  }
+  bool saw_nonfinite() const { return false; }
+
+  Reader reader;
+  const float last_factor = 1;
+
+ private:
+  __attribute__((noinline)) static void Dequantize(const Region& region, uint64_t row,
+                                                   uint64_t left, F32* values) {
+    constexpr double kLargest = std::numeric_limits<float>::max();
+    const Product& p = region.product;
+    const uint64_t first_block = region.BlockIndex(row / p.shape.block_height, 0);
+    const double tensor_scale = region.tensor_scale();
+    for (uint64_t i = 0; i < Min<uint64_t>(kRun * kLanes, region.right - left); ++i) {
+      const uint64_t block = first_block + (left + i) / p.shape.block_width;
+      const double scale = ValueAt(p.scale, p.scales, block) * tensor_scale;
+      const double zero_point = p.zero_points ? ValueAt(p.element, p.zero_points, block) : 0;
+      const double element = ValueAt(p.element, p.elements, region.ElementIndex(row, left + i));
+      const double value = std::isfinite(scale) ? (element - zero_point) * scale : NAN;
+      values[i % kRun][i / kRun] = static_cast<float>(std::clamp(value, -kLargest, kLargest));
+    }
+  }
+};
+
+}  // namespace jaxcast::cpu::JAXCAST_SET
