@@ -162,7 +162,7 @@ def small_model_table(layers: int = 30) -> str:
             return functools.reduce(functools.partial(_small_layer, dot), model, x)
 
         def sliced(x: Any, stack: list[Any]) -> Any:
-            return lax.scan(lambda x, layer: (_small_layer(dot, x, layer), None), x, stack)[0]
+            return lax.scan(lambda x, weights: (_small_layer(dot, x, weights), None), x, stack)[0]
 
         def in_place(x: Any, stack: list[Any]) -> Any:
             def body(index: Any, x: Any) -> Any:

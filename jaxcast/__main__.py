@@ -36,10 +36,12 @@ def _print_setup() -> None:
     devices = (f"{len(jax.devices(d.platform))} x {d.device_kind}" for d in _first_devices())
     print("Devices:", ", ".join(devices))
     present = [choice.platform_of(device) for device in _first_devices()]
-    for name, path, problem in map(libraries.load, libraries.PLATFORMS):
+    for name, path, problem, instruction_set in map(libraries.load, libraries.PLATFORMS):
         unchecked = "" if name in present else " (no such device here, so not checked)"
         state = f"not usable: the library {problem}" if problem else f"{path}{unchecked}"
         print(f"Native {name} kernel: {state if path else 'not built'}")
+        if instruction_set:
+            print(f"  for this processor: {instruction_set}")
 
 
 def _modes(source: Format, target: Format, turn: int, full: bool) -> list[dict[str, Any]]:

@@ -76,7 +76,7 @@ def plan(x_shape: tuple[int, ...], q: Quantized, axes: Axes, *, stacked: bool) -
     block_matrices = _merged_block(q.shape[stack], block[stack])
     if block_matrices is None or not summed or min(summed) < stack.stop:
         return None
-    sizes = {
+    sizes: dict[str, Any] = {
         "matrices": math.prod(q.shape[stack]),
         "height": math.prod(q.shape[height]),
         "width": math.prod(q.shape[width]),
@@ -94,7 +94,7 @@ def plan(x_shape: tuple[int, ...], q: Quantized, axes: Axes, *, stacked: bool) -
     own_axes = [axis - skipped for axis in range(q.ndim)]
     return Call(
         axes, own_axes[skipped : stack.stop], own_axes[height if sums_width else width], sizes
-    )  # type: ignore[arg-type]
+    )
 
 
 def multiply(call: Call, x: Array, q: Quantized, index: Array | None) -> Array:
