@@ -1,4 +1,4 @@
-"""`round_gradient`, and the refusal of forward mode that it shares with `dot_general`."""
+"""`round_gradient`, and the custom derivatives that it shares with the products."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ from jax.typing import ArrayLike
 from jaxcast import _compat
 from jaxcast._bits import randomness
 from jaxcast._cast.operands import float_operand, varying_alike
+from jaxcast._cast.round_to import round_to
 from jaxcast._cast.scope import own_code
-from jaxcast._products.recipes import any_format, rounded
+from jaxcast._formats.parser import parse_format
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._scaled.quantize import fake_quantize
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -37,6 +40,7 @@ _transposable_p: Any = _compat.primitive(
 
 @jax.custom_jvp
 def reverse_only(x: Array) -> Array:
+    """`x`, with a clear error for whoever takes a forward-mode derivative through it."""
     return x
 
 
@@ -55,24 +59,31 @@ def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
     """Returns `x`, and rounds its cotangent.
 
     Args:
+        x: A floating-point array.
         format: Any format of `round_to` or `fake_quantize`.
         options: Those of whichever of the two takes that format.
+
+    Returns:
+        `x`, unchanged. It has reverse-mode derivatives only.
 
     >>> loss = lambda x: (jaxcast.round_gradient(x, "float4_e2m1fn") * 0.6).sum()
     >>> jax.grad(loss)(jnp.ones(2))
     Array([0.5, 0.5], dtype=float32)
     """
     float_operand(x, "round_gradient")
-    array, format = jnp.asarray(x), any_format(format)
+    format = parse_format(format)
+    rounded: Any = fake_quantize if isinstance(format, ScaledFormat) else round_to
     if options.get("key") is not None:
         randomness.use_up(options["key"])
         options["key"] = randomness.key_words(options["key"])
+    # A custom derivative cannot close over a tracer, so traced options become its operands.
     names = [name for name, value in options.items() if _compat.is_traced(value)]
-    array, *traced = varying_alike(array, *map(options.pop, names))
+    static = {name: value for name, value in options.items() if name not in names}
+    array, *traced = varying_alike(jnp.asarray(x), *(options[name] for name in names))
 
     @own_code
     def backward(traced: list[Array], cotangent: Array) -> tuple[Array, None]:
-        return rounded(cotangent, format, **options, **dict(zip(names, traced, strict=True))), None
+        return rounded(cotangent, format, **static, **dict(zip(names, traced, strict=True))), None
 
     jax.eval_shape(backward, traced, array)  # so that a mistake fails here
     identity = jax.custom_vjp(lambda x, _: x)

@@ -5,32 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from jax import Array
-
-from jaxcast._cast.round_to import grid_of, round_to
-from jaxcast._formats.formats import FloatFormat
 from jaxcast._formats.modes import check_name
-from jaxcast._scaled.formats import ScaledFormat, is_scaled, scaled_format
-from jaxcast._scaled.quantize import checked_rule, fake_quantize
-
-AnyFormat = ScaledFormat | FloatFormat | str
-
-
-def any_format(format: Any) -> AnyFormat:
-    """Checks a format of `round_to` or `fake_quantize`, and gives it in one spelling."""
-    if is_scaled(format) or str(format).lower().startswith(("mxfp", "nvfp")):
-        return scaled_format(format, stored=False)
-    return (
-        format
-        if isinstance(format, FloatFormat)
-        else grid_of(format, "a format is scaled, or").name
-    )
-
-
-def rounded(x: Array, format: AnyFormat, **options: Any) -> Array:
-    if isinstance(format, ScaledFormat):
-        return fake_quantize(x, format, **options)
-    return round_to(x, format, **options)
+from jaxcast._formats.parser import parse_format
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._scaled.request import checked_rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +39,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name in ("activations", "weights", "gradients"):
-            if (format := getattr(self, name)) is not None:
-                object.__setattr__(self, name, format := any_format(format))
+            if getattr(self, name) is None:
+                continue
+            format = parse_format(getattr(self, name))
+            object.__setattr__(self, name, format)
             if isinstance(format, ScaledFormat):
                 checked_rule(format, self.scale_rounding)
         if not isinstance(self.stochastic_gradients, bool) or not isinstance(self.hadamard, bool):

@@ -9,6 +9,7 @@ import jax
 from jax import Array
 
 from jaxcast._cast.operands import varying_alike
+from jaxcast._compat import reduced
 from jaxcast._products.frozen import Frozen
 from jaxcast._products.operations import RESULT, Operation, Product
 from jaxcast._scaled.quantize import dequantize
@@ -36,8 +37,13 @@ def left_to_the_compiler(function: Callable[..., Array], sharding: Any) -> Calla
 
     def body(*arguments: Any) -> Array:
         leaves, structure = jax.tree.flatten(arguments)
-        return function(*jax.tree.unflatten(structure, varying_alike(*leaves)))
+        return function(
+            *jax.tree.unflatten(structure, varying_alike(*map(reduced.as_varying, leaves)))
+        )
 
     if sharding is None or not sharding.mesh.explicit_axes:
         return body
-    return jax.sharding.auto_axes(body, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+    automatic = jax.sharding.auto_axes(
+        body, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+    )
+    return lambda *arguments: automatic(*jax.tree.map(reduced.as_plain, arguments))

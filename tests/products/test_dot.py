@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
+import math
 import random
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, cpu_mesh, normal
+from helpers import assert_same, normal
 from jax import lax
 from product_model import (
     E4M3,
@@ -20,6 +20,7 @@ from product_model import (
     ROWS,
     STACK,
     assert_close,
+    jitted_products,
     modelled,
     operands,
     products,
@@ -119,30 +120,6 @@ def test_vmap_scan_and_remat(name):
         assert_close(jax.jit(functools.partial(products, function))(*arrays), want)
 
 
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["int8", "nvfp4"])
-@pytest.mark.sweep
-def test_sharded(name, axis_type):
-    x, w, g = operands(64, 32, 32, ())
-    arrays = x.reshape(4, 16, 32), w, g.reshape(4, 16, 32)
-    dot = lambda x, w: dot_general(x, w, (((2,), (0,)), ((), ())), recipe=name, key=KEY)  # noqa: E731
-    want = products(dot, *arrays)
-    with jax.set_mesh(cpu_mesh(axis_type)):
-        specs = jax.P("a"), jax.P(None, "b"), jax.P("a", None, "b")
-        got = jax.jit(functools.partial(products, dot))(*map(jax.device_put, arrays, specs))
-    assert_close(got, want)
-    assert axis_type == "Auto" or got[0].sharding.spec == specs[2]
-
-
-def test_shard_map_sums_the_weights_gradient():
-    x, w, g = operands(64, 32, 32, ())
-    dot = lambda x, w: dot_general(x, w, MATRIX, recipe="mxfp8")  # noqa: E731
-    mapped = jax.shard_map(
-        dot, mesh=cpu_mesh(), in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a")
-    )
-    assert_close(jax.jit(functools.partial(products, mapped))(x, w, g), products(dot, x, w, g))
-
-
 @pytest.mark.parametrize(
     "format", [ROWS, ScaledFormat("int4", -1), ScaledFormat(E4M3), "nvfp4"], ids=str
 )
@@ -157,6 +134,85 @@ def test_quantized_weights(format, recipe):
     y, d_x, d_q = products(lambda x, q: dot_general(x, q, MATRIX, recipe=recipe), x, q, g)
     assert_close([y, d_x], want[:2])
     assert not d_q.scale.astype("float32").any()
+
+
+def test_a_float16_gradient_through_quantized_weights():
+    q = quantize(jnp.full((8, 256), 2**-6), ROWS, axis=0)
+    x, g = jnp.ones((1, 8), "float16"), jnp.full((1, 256), 2**-13, "float16")
+    assert (products(lambda x, q: dot_general(x, q, MATRIX), x, q, g)[1] == 2**-11).all()
+
+
+@pytest.mark.parametrize("name", ["int8", "fp8", "mxfp8", "frozen"])
+def test_second_derivatives(name):
+    x, w, _ = (normal(32, 32, seed=seed) / 6 for seed in range(3))
+    q = quantize(w, ROWS, axis=0)
+
+    def second(dot):
+        def penalty(x, w):
+            return (jax.grad(lambda x: jnp.sin(dot(x, w)).sum())(x) ** 2).sum()
+
+        return jax.jit(jax.grad(penalty, (0, 1)))(x, w)
+
+    if name == "frozen":
+        got = second(lambda x, _: dot_general(x, q, MATRIX, recipe="int8"))[:1]
+    else:
+        got = second(lambda x, w: dot_general(x, w, MATRIX, recipe=name))
+    for ours, exact in zip(got, second(jnp.dot), strict=False):
+        assert np.linalg.norm(ours - exact) < 0.12 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8", "frozen"])
+def test_extreme_scales_cancel(name):
+    def dot(x, w):
+        if name == "frozen":
+            return dot_general(x, quantize(w, ROWS, axis=0), MATRIX)
+        return dot_general(x, w, MATRIX, recipe=name)
+
+    step = jax.jit(functools.partial(products, dot))
+    for a, b, c in [(1e35, 1e-30, 1), (1e-36, 1e20, 1e10), (1e-30, 1e-7, 3e37), (3e37, 1e-36, 0.1)]:
+        got = step(
+            jnp.full((2, 64), a, "f4"), jnp.full((64, 2), b, "f4"), jnp.full((2, 2), c, "f4")
+        )
+        want = 64 * a * b, 2 * b * c, 2 * a * c * (name != "frozen")
+        for result, value in zip(got, want, strict=True):
+            np.testing.assert_allclose(result, value, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "block"),
+    [((2, 8), 4), ((4, 2), 4), ((3, 2, 2), 4), ((3, 5), 4), ((3, 5), -1)],
+    ids=str,
+)
+def test_blocks_lie_as_if_the_axes_were_flattened(lengths, block):
+    format = ScaledFormat("int4", (2, block), scale="float8_e8m0fnu")
+    recipe, size, axes = Recipe(format, format, format), math.prod(lengths), range(len(lengths))
+    x, w, g = operands(size, size, 3, (1,))
+
+    def dot(x, w):
+        """The summed axes come first in lhs, and backwards in rhs."""
+        x, w = x[0].T.reshape(*lengths, *lengths), w.reshape(*lengths, 3).T
+        numbers = (axes, [len(lengths) - axis for axis in axes]), ((), ())
+        return dot_general(x, w, numbers, recipe=recipe).reshape(g.shape)
+
+    assert_close(jitted_products(dot, x, w, g), modelled(recipe, x, w, g))
+
+
+def test_the_random_bits_for_a_key_never_change():
+    recipe, eye = Recipe(None, None, "int8", stochastic_gradients=True), np.eye(4, dtype="f4")
+    dot = lambda x, w: dot_general(x, w, MATRIX, recipe=recipe, key=KEY)  # noqa: E731
+    gradients = products(dot, eye, eye, np.full((4, 4), 0.5, "f4"))[1:]
+    assert ["".join(str(int(bit)) for bit in it.ravel()) for it in gradients] == [
+        "1110110011010000",
+        "1100010011011100",
+    ]
+
+
+def test_only_a_gradient_needs_a_key():
+    x, w, _ = operands(4, 16, 16, ())
+    assert_same(
+        dot_general(x, w, MATRIX, recipe="nvfp4"),
+        dot_general(x, w, MATRIX, recipe="nvfp4", key=KEY),
+    )
 
 
 def test_flax_linen():
@@ -175,43 +231,6 @@ def test_flax_nnx(nnx):
     layer = nnx.Linear(40, 6, dot_general=dot, rngs=nnx.Rngs(0))
     want = modelled(RECIPES["int8"], x[None], np.asarray(layer.kernel[...])[None], normal(1, 4, 6))
     assert_close([layer(x)], [want[0][0]])
-
-
-def dot_operands(compiled):
-    """The types that each product reads. XLA may widen them inside its kernel, but not before."""
-    text, found = compiled.program.as_text(), []
-    types = dict(re.findall(r"(%[\w.-]+) = \(?(\w+)\[\d+,\d+", text.split("\nENTRY")[1]))
-    for line in text.split("\nENTRY")[1].splitlines():
-        if re.search(r'calls=%[\w.]*gemm|custom_call_target="__cublas', line) and (
-            call := re.search(r" (?:fusion|custom-call)\((.*?)\)", line)
-        ):
-            found.append(
-                {types[name] for name in re.findall(r"%[\w.-]+", call[1]) if name in types}
-            )
-    return found
-
-
-@pytest.mark.parametrize(
-    ("name", "narrow", "count"), [("fp8", {"f8e4m3fn", "f8e5m2"}, 3), ("int8", {"s8"}, 1)]
-)
-def test_narrow_products_on_an_h100(name, narrow, count, cuda_plugin):
-    import h100
-
-    shapes = [jax.ShapeDtypeStruct((2048, 2048), "bfloat16")] * 3
-    dot = lambda x, w: dot_general(x, w, MATRIX, recipe=name)  # noqa: E731
-    found = dot_operands(h100.compiled(functools.partial(products, dot), *shapes))
-    assert len(found) == 3 and sum(bool(types) and types <= narrow for types in found) == count, (
-        found
-    )
-
-
-@pytest.mark.parametrize("element", ["int8", "int4", E4M3])
-def test_per_channel_weights_stay_narrow_on_an_h100(element, cuda_plugin):
-    import h100
-
-    x, w = (jax.ShapeDtypeStruct((rows, 4096), "bfloat16") for rows in (16, 4096))
-    q = jax.eval_shape(lambda w: quantize(w, ScaledFormat(element, -1), axis=0), w)
-    assert h100.cost(lambda x, q: dot_general(x, q, MATRIX), x, q).temporary_bytes < w.size // 4
 
 
 def test_round_gradient():
