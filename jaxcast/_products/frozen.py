@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxcast._cast.astype import astype
+from jaxcast._products.gradients import with_derivative_of
 from jaxcast._products.operations import RESULT, Part, Product
-from jaxcast._products.sums import Factor, multiply, placed, split_scale, times_power
+from jaxcast._products.scaling import FLOAT32_RANGE
+from jaxcast._products.sums import Factor, multiply, multiply_on, placed
+from jaxcast._products.targets import Target, for_the_target
 from jaxcast._scaled.blocks import at_rank
 from jaxcast._scaled.quantize import dequantize
 from jaxcast._scaled.quantized import Quantized
@@ -32,21 +36,42 @@ def frozen_product(
     product: Product, weight: Part, frozen: Frozen, other: Factor, rest: Sequence[Array]
 ) -> Array:
     """The result, or the activations' gradient. `weight` is the part that is frozen."""
+
+    def dequantized(other: Factor, frozen: Frozen, rest: Sequence[Array]) -> Array:
+        weights = Factor(dequantize(frozen.weights))
+        return multiply(product, *_ordered(product, weight, weights, other), rest)
+
+    def narrow(other: Factor, frozen: Frozen, rest: Sequence[Array]) -> Array:
+        function = functools.partial(_narrow_product, product, weight)
+        return for_the_target(function, product, other._replace(original=None), frozen)
+
+    function = with_derivative_of(dequantized, narrow) if product.is_dot else dequantized
+    return function(other, frozen, rest)
+
+
+def _ordered(
+    product: Product, weight: Part, weights: Factor, other: Factor
+) -> tuple[Factor, Factor]:
+    return (weights, other) if product.factors[0] == weight else (other, weights)
+
+
+def _narrow_product(
+    product: Product, weight: Part, target: Target, other: Factor, frozen: Frozen
+) -> Array:
     q = frozen.weights
-    scale = _channel_scales(product, weight, q)
+    scale = None if target.platform == "cpu" else _channel_scales(product, weight, q)
     if scale is None:
-        weights = Factor(dequantize(q))
+        weights = Factor(dequantize(q, product.sum_dtype if target.platform == "cpu" else None))
     elif product.wanted == RESULT:
-        weights = Factor(jnp.asarray(q.data), scale)
+        weights = Factor(q.data, scale)
     else:
-        other, weights = _with_scales_first(product, weight, other, jnp.asarray(q.data), scale)
-    factors = (weights, other) if product.factors[0] == weight else (other, weights)
-    return multiply(product, *factors, rest)
+        other, weights = _with_scales(product, weight, other, scale), Factor(q.data)
+    return multiply_on(product, target, *_ordered(product, weight, weights, other), ())
 
 
 def _channel_scales(product: Product, weight: Part, q: Quantized) -> Array | None:
     """The float32 scales, if the forward product can apply them after its sums."""
-    if not product.is_dot or q.zero_point is not None or q.tensor_scale is not None:
+    if q.zero_point is not None or q.tensor_scale is not None:
         return None
     scale = at_rank(astype(q.scale, np.float32), q.ndim)
     summed = product.giving(RESULT).axes(weight).summed
@@ -55,17 +80,9 @@ def _channel_scales(product: Product, weight: Part, q: Quantized) -> Array | Non
     return jnp.broadcast_to(scale, shape) if can_wait else None
 
 
-def _with_scales_first(
-    product: Product, weight: Part, cotangent: Factor, elements: Array, scale: Array
-) -> tuple[Factor, Factor]:
-    """The backward product sums along the channels, so their scales cannot wait.
-
-    The elements take each scale's exponent and the cotangent the rest, so both stay in range.
-    """
-    power, remainder = split_scale(scale)
-    elements = times_power(elements, power, product.dtype)
-    remainder = placed(product.giving(RESULT), weight, remainder)
-    scaled = cotangent.dense(product.sum_dtype) * astype(remainder, product.sum_dtype)
-    return Factor(
-        scaled if product.dtype == np.float64 else astype(scaled, elements.dtype)
-    ), Factor(elements)
+def _with_scales(product: Product, weight: Part, cotangent: Factor, scale: Array) -> Factor:
+    """The backward product sums along the channels, so the cotangent takes their scales first."""
+    wide = product.sum_dtype
+    scaled = cotangent.dense(wide) * astype(placed(product.giving(RESULT), weight, scale), wide)
+    # Float16 has not the range for a gradient that is yet to be multiplied by the elements.
+    return Factor(astype(scaled, product.dtype) if product.dtype.name in FLOAT32_RANGE else scaled)

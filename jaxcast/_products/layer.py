@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxcast._bits import randomness
 from jaxcast._cast.scope import own_code
+from jaxcast._products import block_scaled
 from jaxcast._products.frozen import Frozen, frozen_product
 from jaxcast._products.gradients import reverse_only
 from jaxcast._products.operations import (
@@ -143,7 +144,7 @@ class Layer(NamedTuple):
         product = self.product.giving(self.activation)
         g = self._rounded(product, RESULT, cotangent, first_key)
         w = self._rounded(product, self.weight, weights)
-        d_activations = self._multiply(product, {RESULT: g, self.weight: w}, kept.rest)
+        d_activations = self._multiply(product, {RESULT: g, self.weight: w}, kept.rest, first_key)
         if isinstance(weights, Frozen):
             return d_activations, None, None, None
 
@@ -154,7 +155,7 @@ class Layer(NamedTuple):
         if self.mixes or second_key is not None or not has_no_direction(self.recipe.gradients):
             g = self._rounded(product, RESULT, cotangent, second_key)
         x = self._rounded(product, self.activation, activations)
-        d_weights = self._multiply(product, {self.activation: x, RESULT: g}, kept.rest)
+        d_weights = self._multiply(product, {self.activation: x, RESULT: g}, kept.rest, second_key)
         return d_activations, d_weights, None, None
 
     def _gradient_keys(self, key: Array | None) -> Sequence[Any]:
@@ -167,27 +168,44 @@ class Layer(NamedTuple):
             )
         return randomness.leaf_seeds(key, 2)
 
-    def _rounded(self, product: Product, part: Part, x: Any, key: Any = None) -> Any:
+    def _rounder(self, part: Part, gradient_key: Any) -> Rounder:
+        recipe = self.recipe
+        if part != RESULT:
+            format = recipe.weights if part == self.weight else recipe.activations
+            return Rounder(format, recipe.scale_rounding)
+        if gradient_key is None:
+            return Rounder(recipe.gradients, recipe.scale_rounding)
+        return Rounder(recipe.gradients, "up", gradient_key)
+
+    def _rounded(self, product: Product, part: Part, x: Any, gradient_key: Any = None) -> Any:
         """One factor of a product. What is rounded already stays as it is."""
         if isinstance(x, Factor | Frozen):
             return x
-        recipe = self.recipe
-        formats = {
-            self.activation: recipe.activations,
-            self.weight: recipe.weights,
-            RESULT: recipe.gradients,
-        }
-        rounder = Rounder(formats[part], recipe.scale_rounding if key is None else "up", key)
+        rounder, axes = self._rounder(part, gradient_key), product.axes(part)
         if product.is_dot and rounder.scale_can_wait:
-            return Factor(*rounder.elements_and_scale(x, product.axes(part)), original=x)
-        return Factor(rounder.values(x, product.axes(part)))
+            return Factor(*rounder.elements_and_scale(x, axes), original=x)
+        is_needed = product.is_dot and block_scaled.is_block_scaled(rounder.format)
+        return Factor(rounder.values(x, axes), original=x if is_needed else None)
 
-    def _multiply(self, product: Product, factors: dict[Part, Any], rest: Sequence[Array]) -> Array:
-        if isinstance(factors.get(self.weight), Frozen):
-            (other,) = (factor for part, factor in factors.items() if part != self.weight)
-            return frozen_product(product, self.weight, factors[self.weight], other, rest)
-        first, second = product.factors
-        return multiply(product, factors[first], factors[second], rest)
+    def _multiply(
+        self, product: Product, factors: dict[Part, Any], rest: Any, gradient_key: Any = None
+    ) -> Array:
+        first, second = (factors[part] for part in product.factors)
+        if isinstance(second, Frozen):
+            result = frozen_product(product, self.weight, second, first, rest)
+        elif isinstance(first, Frozen):
+            result = frozen_product(product, self.weight, first, second, rest)
+        else:
+            result = multiply(product, first, second, rest)
+        sources = [
+            block_scaled.Source(factor.weights, None)
+            if isinstance(factor, Frozen)
+            else block_scaled.Source(factor.original, self._rounder(part, gradient_key))
+            for part, factor in zip(product.factors, (first, second), strict=True)
+        ]
+        if block_scaled.can_take(product, sources):
+            return block_scaled.on_tensor_cores(product, sources, result)
+        return result
 
 
 def _mixed(product: Product, part: Part, x: Any) -> Array:

@@ -22,6 +22,8 @@ Shape = tuple[int, ...]
 
 #: The two parts that give each part, in the order in which they are multiplied.
 FACTORS = {RESULT: (LHS, RHS), LHS: (RESULT, RHS), RHS: (LHS, RESULT)}
+#: The dimension numbers for two factors that are both [batch, kept, summed].
+MATRICES = ((2,), (2,)), ((0,), (0,))
 
 
 class AxisGroups(NamedTuple):
@@ -137,6 +139,19 @@ class Product(NamedTuple):
             order += [self.destinations(part)[axis] for axis in sorted(self.axes(part).kept)]
         return order
 
+    def of_matrices(self, first: Shape, second: Shape) -> Product:
+        """A dot's product, for factors of these shapes from `as_matrices`."""
+        params = {"dimension_numbers": MATRICES, "precision": self.operation.params["precision"]}
+        dtypes = (*(self.dtypes[part] for part in self.factors), self.dtype)
+        return Product(
+            Dot(tuple(params.items())), RESULT, (first, second, (*first[:2], second[1])), dtypes
+        )
+
+    def from_matrices(self, result: Array) -> Array:
+        """Gives the result of `of_matrices` the axes of the part that is wanted."""
+        order = self.dot_order(*self.factors)
+        return in_order(result.reshape([self.shapes[self.wanted][axis] for axis in order]), order)
+
     def sum(self, first: Array, second: Array, *rest: Array, dtype: Any, **changes: Any) -> Array:
         """Sums the factors' products in `dtype`. `changes` may set `precision`."""
         options = {"precision": self.operation.params["precision"], **changes}
@@ -149,6 +164,17 @@ class Product(NamedTuple):
 def in_order(x: Array, order: Sequence[int]) -> Array:
     """Moves each axis `i` to the place `order[i]`."""
     return jnp.transpose(x, np.argsort(order).tolist())
+
+
+def joined(x: Array, groups: Sequence[Sequence[int]]) -> Array:
+    """Makes one axis of each group of axes."""
+    lengths = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return jnp.transpose(x, [axis for group in groups for axis in group]).reshape(lengths)
+
+
+def as_matrices(x: Array, axes: FactorAxes) -> Array:
+    """A dot's factor as [batch, kept, summed]."""
+    return joined(x, [axes.batch, sorted(axes.kept), axes.summed])
 
 
 def _dot_axis_groups(

@@ -19,10 +19,11 @@ from jax import Array
 from jaxcast._cast.astype import astype
 from jaxcast._cast.round_to import round_to
 from jaxcast._formats.formats import FORMATS
+from jaxcast._formats.parser import AnyFormat
+from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._products.operations import FactorAxes, Shape, in_order
-from jaxcast._products.recipes import AnyFormat
-from jaxcast._scaled.formats import ScaledFormat
 from jaxcast._scaled.quantize import fake_quantize, quantize
+from jaxcast._scaled.quantized import Quantized
 
 _HADAMARD_SIZE = 16
 _SIGNS = np.array([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])
@@ -54,6 +55,12 @@ class Rounder(NamedTuple):
         rounded = fake_quantize(view.enter(x), view.format, axis=view.axis, **self.options)
         return view.leave(rounded, x.shape)
 
+    def quantized(self, x: Array, axes: FactorAxes) -> Quantized:
+        """For a scaled format. Its axes may be moved or joined, unless `x` has one of each kind."""
+        assert isinstance(self.format, ScaledFormat)
+        view = _BlockView.of(self.format, x.shape, axes)
+        return quantize(view.enter(x), view.format, axis=view.axis, **self.options)
+
     @property
     def scale_can_wait(self) -> bool:
         """Whether the elements are bytes, and a whole sum shares one scale."""
@@ -66,8 +73,7 @@ class Rounder(NamedTuple):
     def elements_and_scale(self, x: Array, axes: FactorAxes) -> tuple[Array, Array]:
         """For a scale that can wait. It is float32, and has the rank of `x`."""
         assert isinstance(self.format, ScaledFormat)
-        view = _BlockView.of(self.format, x.shape, axes)
-        q = quantize(view.enter(x), view.format, axis=view.axis, **self.options)
+        view, q = _BlockView.of(self.format, x.shape, axes), self.quantized(x, axes)
         spanned = range(x.ndim) if self.format.block is None else axes.summed
         shape = tuple(1 if axis in spanned else length for axis, length in enumerate(x.shape))
         return view.leave(q.data, x.shape), view.leave(astype(q.scale, np.float32), shape)

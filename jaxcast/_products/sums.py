@@ -4,35 +4,32 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array, lax
 
 from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import format_of, holds
+from jaxcast._products import scaling
 from jaxcast._products.gradients import with_derivative_of
-from jaxcast._products.operations import RESULT, Part, Product, RaggedDot, in_order
-from jaxcast._products.powers import exponent_of, power_of_two, shifted
+from jaxcast._products.operations import RESULT, Part, Product, RaggedDot, as_matrices, in_order
+from jaxcast._products.scaling import FLOAT8, FLOAT32_RANGE
+from jaxcast._products.targets import Target, for_the_target
 
-_E4M3, _E5M2 = "float8_e4m3fn", "float8_e5m2"
-_FLOAT32_RANGE = ("float32", "bfloat16")
+_E4M3, _E5M2 = FLOAT8
 
 #: Fewer products of int8 values than this cannot overflow int32.
 _INT32_TERMS = 2**17
-#: A sum of products of bytes stays a normal float32 under two factors as large, or small, as 2**32.
-_MODERATE_EXPONENT = 32
-#: Any element stays a normal float32 or bfloat16 under a factor as large, or small, as 2**90.
-_ELEMENT_EXPONENT = 90
 
 
 class Factor(NamedTuple):
     """A rounded operand: `values`, times any `scale`, which is the same all along the sum.
 
-    Elements cannot carry a derivative, so the operand that they came from stays beside them. Only
-    a second derivative reads it, and XLA does not store it for a first one.
+    The operand that it came from stays beside it where a second derivative may need that, since
+    elements cannot carry one, or where a B200 would. XLA does not store it unless it is read.
     """
 
     values: Array
@@ -58,51 +55,78 @@ def multiply(product: Product, first: Factor, second: Factor, rest: Sequence[Arr
         operands = (factor.dense(product.sum_dtype) for factor in (first, second))
         return astype(product.sum(*operands, *rest, dtype=product.sum_dtype), product.dtype)
 
-    return with_derivative_of(plain, functools.partial(_multiply, product))(first, second, rest)
+    def exact(first: Factor, second: Factor, rest: Sequence[Array]) -> Array:
+        factors = (factor._replace(original=None) for factor in (first, second))
+        return for_the_target(functools.partial(multiply_on, product), product, *factors, rest)
+
+    return with_derivative_of(plain, exact)(first, second, rest)
 
 
-def _multiply(product: Product, first: Factor, second: Factor, rest: Sequence[Array]) -> Array:
-    parts = product.factors
-    if first.scale is not None and second.scale is not None:
-        total = sum_of_products(product, first.values, second.values, *rest)
-        scales = placed(product, parts[0], first.scale), placed(product, parts[1], second.scale)
-        return astype(_times_both(total, *scales), product.dtype)
+def multiply_on(
+    product: Product, target: Target, first: Factor, second: Factor, rest: Sequence[Array]
+) -> Array:
+    """The value of `multiply`, as this target computes it best."""
+    has_scales = first.scale is not None or second.scale is not None
+    if not has_scales or target.platform != "cuda" or target.is_partitioned:
+        return _scaled_sums(product, target, first, second, rest)
+    # XLA fuses scales into a product's kernel only if each follows one axis of the result.
+    first, second = (
+        jax.tree.map(functools.partial(as_matrices, axes=product.axes(part)), factor)
+        for part, factor in zip(product.factors, (first, second), strict=True)
+    )
+    matrices = product.of_matrices(first.values.shape, second.values.shape)
+    return product.from_matrices(_scaled_sums(matrices, target, first, second, rest))
 
-    first, second = _near_its_values(first, second.values), _near_its_values(second, first.values)
-    total = sum_of_products(product, first.values, second.values, *rest)
-    for part, factor in zip(parts, (first, second), strict=True):
-        if factor.scale is not None:
-            total *= astype(placed(product, part, factor.scale), total.dtype)
+
+def _scaled_sums(
+    product: Product, target: Target, first: Factor, second: Factor, rest: Sequence[Array]
+) -> Array:
+    # On a GPU, XLA would then no longer fuse the elements into the product's kernel.
+    if target.platform != "cuda":
+        first, second = _near_its_values(first, second), _near_its_values(second, first)
+    total = _sums(product, target, first.values, second.values, rest)
+    scales = [
+        placed(product, part, factor.scale)
+        for part, factor in zip(product.factors, (first, second), strict=True)
+        if factor.scale is not None
+    ]
+    if len(scales) == 1:
+        total *= astype(scales[0], total.dtype)
+    elif scales and target.platform == "cuda" and total.dtype == np.float32:
+        total = scaling.times_both_on_a_gpu(total, *scales)
+    elif scales:
+        total = scaling.times_both(total, *scales)
     return astype(total, product.dtype)
 
 
-def sum_of_products(product: Product, first: Array, second: Array, *rest: Array) -> Array:
-    """The product of two arrays as they are, in the dtype of the sums."""
-    return lax.platform_dependent(
-        first,
-        second,
-        *rest,
-        cpu=functools.partial(_widened, product, product.sum_dtype),  # it has no narrow products
-        default=functools.partial(as_stored, product),
-    )
+def _near_its_values(factor: Factor, other: Factor) -> Factor:
+    """Moves the scale's exponent into the elements, if `other` may lie near float32's ends.
+
+    The sum is then about as large as the result, so it neither overflows nor underflows before it.
+    """
+    if (
+        factor.scale is None
+        or other.scale is not None
+        or other.values.dtype.name not in FLOAT32_RANGE
+    ):
+        return factor
+    return Factor(*scaling.with_exponent(factor.values, factor.scale, other.values.dtype))
 
 
-def _widened(product: Product, dtype: Any, first: Array, second: Array, *rest: Array) -> Array:
-    return product.sum(astype(first, dtype), astype(second, dtype), *rest, dtype=product.sum_dtype)
-
-
-def as_stored(product: Product, first: Array, second: Array, *rest: Array) -> Array:
+def _sums(
+    product: Product, target: Target, first: Array, second: Array, rest: Sequence[Array]
+) -> Array:
     """Lets narrow elements reach the hardware's product, as they are or widened on their way in."""
-    names = {first.dtype.name, second.dtype.name}
-    narrow_sum: Callable[..., Array] = functools.partial(product.sum, first, second, *rest)
+    names, wide = {first.dtype.name, second.dtype.name}, product.sum_dtype
+    if target.platform == "cpu":  # which has no narrow products
+        return product.sum(astype(first, wide), astype(second, wide), *rest, dtype=wide)
     if product.is_dot and names == {"int8"} and _fits_int32(product, first):
-        return astype(narrow_sum(dtype=np.int32, precision=None), product.sum_dtype)
+        return astype(product.sum(first, second, dtype=np.int32, precision=None), wide)
     if product.is_dot and names in ({_E4M3}, {_E4M3, _E5M2}):
-        return narrow_sum(dtype=product.sum_dtype, precision=None)
+        return product.sum(first, second, dtype=wide, precision=None)
     common = _common_dtype(product, first.dtype, second.dtype)
-    # An exact widening needs no guard, which XLA might not fuse.
-    operands = (x.astype(common) if x.dtype.name in (_E4M3, _E5M2) else x for x in (first, second))
-    return _widened(product, common, *operands, *rest)
+    operands = scaling.widened(first, common), scaling.widened(second, common)
+    return product.sum(*operands, *rest, dtype=wide)
 
 
 def _fits_int32(product: Product, first: Array) -> bool:
@@ -126,44 +150,6 @@ def placed(product: Product, part: Part, scale: Array) -> Array:
         shape[destination] = scale.shape[axis]
     order = [destinations.get(axis, -1) for axis in range(scale.ndim)]
     return in_order(scale, order).reshape(shape)
-
-
-def split_scale(scale: Array) -> tuple[Array, Array]:
-    """A power of two that any element can take exactly, and the rest of the scale."""
-    exponent = jnp.clip(exponent_of(scale), -_ELEMENT_EXPONENT, _ELEMENT_EXPONENT)
-    return power_of_two(exponent), shifted(scale, -exponent)
-
-
-def times_power(elements: Array, power: Array, dtype: Any) -> Array:
-    """Elements times the power from `split_scale`: in `dtype` if that is exact, or in float32."""
-    is_exact = dtype.name in _FLOAT32_RANGE and holds(format_of(dtype), format_of(elements.dtype))
-    dtype = dtype if is_exact else np.float32
-    # An exact widening needs no guard, which XLA might not fuse.
-    is_plain = elements.dtype.name in (_E4M3, _E5M2)
-    return (elements.astype(dtype) if is_plain else astype(elements, dtype)) * power.astype(dtype)
-
-
-def _near_its_values(factor: Factor, other: Array) -> Factor:
-    """Moves the scale's exponent into the elements, if `other` may lie near float32's ends.
-
-    The sum is then about as large as the result, so it neither overflows nor underflows before it.
-    """
-    if factor.scale is None or other.dtype.name not in _FLOAT32_RANGE:
-        return factor
-    power, remainder = split_scale(factor.scale)
-    return Factor(times_power(factor.values, power, other.dtype), remainder)
-
-
-def _times_both(total: Array, first_scale: Array, second_scale: Array) -> Array:
-    """Applies two scales, of which one may be huge and the other tiny."""
-    excess: Any = np.float32(1)
-    for scale in (first_scale, second_scale):
-        exponent = exponent_of(scale)
-        exponent -= jnp.clip(exponent, -_MODERATE_EXPONENT, _MODERATE_EXPONENT)
-        total *= astype(shifted(scale, -exponent), total.dtype)
-        excess = excess * astype(power_of_two(exponent), total.dtype)
-    # A sum of zero must not meet an infinite factor.
-    return total * jnp.minimum(excess, jnp.finfo(total.dtype).max)
 
 
 def saveable_as_a_dot(product: Product, result: Array) -> Array:
