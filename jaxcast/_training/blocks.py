@@ -9,6 +9,7 @@ here each element is given a copy of its block's scale, which XLA never stores.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -19,9 +20,10 @@ from jax import Array, lax
 
 from jaxcast._cast.astype import astype
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._scaled.blocks import scale_shape
-from jaxcast._scaled.quantize import on_auto_axes, quantize
-from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.blocks import Blocks, blocks_of, scale_shape
+from jaxcast._scaled.quantize import on_auto_axes
+from jaxcast._scaled.request import ScaledRequest
+from jaxcast._scaled.scales import Scales, choose
 
 
 def _block_of(format: ScaledFormat) -> tuple[int, ...]:
@@ -58,20 +60,22 @@ def per_element(
     }
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def unsaturated_scales(x: Array, format: ScaledFormat) -> dict[str, Array]:
     """The scales of `quantize(x, format, scale_rounding="up")`, by their names."""
-    if not _may_straddle_shards(x, format):
-        return _scales_of(quantize(x, format, scale_rounding="up"))
-    counts = scale_shape(format, -1, x.shape)
-    (ends,) = on_auto_axes(lambda x: [_ends_of_blocks(x, format)], x, (*counts, 2))(x)
-    # A block's scales depend on its two ends alone.
-    scales = _scales_of(quantize(ends, dataclasses.replace(format, block=2), scale_rounding="up"))
-    return {name: part if name == "tensor_scale" else part[..., 0] for name, part in scales.items()}
+    shapes = ScaledRequest(format, -1, "stochastic", "up").part_shapes(x.shape)
+    may_straddle = _may_straddle_shards(x, format)
 
+    def chosen(x: Array) -> list[Any]:
+        if may_straddle:  # A block's scales depend on its two ends alone.
+            x, blocks = _ends_of_blocks(x, format), Blocks((2,))
+        else:
+            blocks = blocks_of(format, -1, x.ndim)
+        scales = zip(choose(format, blocks, x, "up", Scales()), shapes, strict=True)
+        return [None if part is None else part.reshape(shape) for part, shape in scales]
 
-def _scales_of(q: Quantized) -> dict[str, Array]:
-    parts = {"scale": q.scale, "tensor_scale": q.tensor_scale, "zero_point": q.zero_point}
-    return {name: part for name, part in parts.items() if part is not None}
+    parts = on_auto_axes(chosen, x, *shapes)(lax.stop_gradient(x))
+    return {name: part for name, part in Scales(*parts)._asdict().items() if part is not None}
 
 
 def _ends_of_blocks(x: Array, format: ScaledFormat) -> Array:
@@ -100,6 +104,8 @@ def _may_straddle_shards(x: Array, format: ScaledFormat) -> bool:
     sharding = jax.typeof(x).sharding
     mesh = sharding.mesh
     for axis, size in _cut_axes(format).items():
+        if not isinstance(x.shape[axis], int):
+            continue  # A symbolic length, under jax.export, has no windows of a known count.
         devices = jax.device_count()
         if not mesh.empty:
             names = [*jax.tree.leaves(sharding.spec[axis]), *mesh.auto_axes]

@@ -12,10 +12,11 @@ from jax import Array
 
 from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
-from jaxcast._formats.formats import format_of
+from jaxcast._formats.formats import FLOAT32, FLOAT64, format_of
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.quantize import dequantize, quantize
 from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.scales import fields
 from jaxcast._training.blocks import per_element, unsaturated_scales
 from jaxcast._trees.picking import is_float_array
 
@@ -113,8 +114,15 @@ class Narrowing(NamedTuple):
 
 def _kept_from_zero(elements: Array, x: Array) -> Array:
     """Gives the smallest magnitude to each element that is zero where `x` is not."""
-    # Casts to bool see subnormals, which a comparison on the CPU does not.
-    lost = astype(x, bool) & ~astype(elements, bool)
-    step = 2.0 ** format_of(elements.dtype).step_exponent
-    up, down = (astype(end, elements.dtype, overflow="saturate") for end in (step, -step))
+    lost = _is_zero(elements) & ~_is_zero(x)
+    format = format_of(elements.dtype)
+    step = 2.0**format.step_exponent
+    up, down = np.array(step, elements.dtype), np.array(max(-step, format.min), elements.dtype)
     return jnp.where(lost, jnp.where(jnp.signbit(x), down, up), elements)
+
+
+def _is_zero(x: Array) -> Array:
+    if not is_float_array(x):
+        return x == 0
+    # The bits show subnormals, which a comparison on the CPU would take for zero.
+    return fields(x, FLOAT64 if x.dtype == np.float64 else FLOAT32).is_zero

@@ -1,5 +1,6 @@
 """`optim.low_precision`."""
 
+import collections
 import itertools
 import pickle
 from pathlib import Path
@@ -14,7 +15,7 @@ from jax import lax
 from optimizer import EMBEDDING, cpu_temporaries, h100_temporaries
 from optimizer import adam as narrow_adam
 
-from jaxcast import Quantized, ScaledFormat, dequantize, quantize, tree
+from jaxcast import Quantized, ScaledFormat, audit, dequantize, quantize, tree
 from jaxcast.optim import low_precision
 
 KEY, MX = np.uint32([1, 2]), "mxfp8_e4m3"
@@ -377,6 +378,25 @@ def test_flax_nnx_optimizer(state, nnx):
 
     losses = [step(layer, optimizer) for _ in range(40)]
     assert losses[-1] < losses[0] / 10 and layer.kernel.dtype == "bfloat16"
+
+
+def test_an_audit_shows_only_the_casts_that_are_stored():
+    optimizer, w = low_precision(optax.adam(1), key=KEY, state=MX), PARAMS["bias"]
+    state = jax.jit(optimizer.init)(w)
+    _, report = audit(lambda w, state: optimizer.update(w, state, w))(w, state)
+    rounded = collections.Counter()
+    for entry in report:
+        rounded[str(entry.to_dtype)] += int(entry.stats.size)
+    assert rounded["float8_e4m3fn"] == 2 * w.size and rounded["bfloat16"] == w.size
+    assert "bool" not in rounded
+
+
+def test_a_step_exports_with_symbolic_shapes():
+    optimizer = low_precision(optax.adam(2**-7, b1=0.5, b2=0.5), key=KEY, state=MX)
+    step = jax.jit(lambda w: stepper(optimizer)((w, optimizer.init(w)))[0])
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, columns"), "bfloat16")
+    w = PARAMS["w"][:3, :40]
+    jax.tree.map(assert_same, jax.export.export(step)(shape).call(w), step(w))
 
 
 def test_equinox_model():

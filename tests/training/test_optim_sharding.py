@@ -15,7 +15,7 @@ from jaxcast._training.blocks import unsaturated_scales
 from jaxcast.optim import low_precision
 
 KEY, MX = np.uint32([1, 2]), "mxfp8_e4m3"
-ZERO_POINTS = ScaledFormat("uint8", 32, zero_point=True)
+FORMATS = [MX, pytest.param(ScaledFormat("uint8", 32, zero_point=True), marks=pytest.mark.sweep)]
 
 
 def adam(format):
@@ -32,7 +32,7 @@ def line_mesh(axis_type):
     return jax.make_mesh((4,), ("d",), axis_types=types, devices=jax.devices("cpu"))
 
 
-@pytest.mark.parametrize("format", [MX, ZERO_POINTS], ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_whole_blocks_need_no_communication(format):
     host, step = normal(32, 64).astype("bfloat16"), first_step(adam(format))
     want = jax.jit(step)(host)
@@ -54,9 +54,7 @@ def most_elements_moved(executable):
     return max(math.prod(map(int, shape.split(","))) for shape in shapes)
 
 
-@pytest.mark.parametrize(
-    "format", [MX, pytest.param(ZERO_POINTS, marks=pytest.mark.sweep)], ids=str
-)
+@pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_blocks_that_straddle_shards_gather_nothing_full_size(format):
     """Each of four shards holds 10.75 blocks of a row."""
     host, optimizer = normal(512, 1376).astype("bfloat16"), adam(format)
@@ -95,7 +93,7 @@ def test_the_scales_of_straddling_blocks_are_those_of_quantize():
             assert_same(part, getattr(q, name))
 
 
-@pytest.mark.parametrize("format", [MX, ZERO_POINTS], ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_each_shard_of_a_shard_map_steps_as_a_row_of_a_vmap_does(format):
     """The middle parameter is replicated, and must stay so."""
     optimizer = adam(format)
