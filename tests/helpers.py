@@ -7,7 +7,6 @@ from fractions import Fraction
 import jax
 import ml_dtypes
 import numpy as np
-import pytest
 from jax.extend.random import threefry_2x32
 
 from jaxcast._formats.formats import FORMATS, Float
@@ -26,12 +25,6 @@ def assert_same(got, want, x=None):
     """Equal dtypes, shapes and bits, except that all NaNs are alike."""
     problem = samples.mismatch(want if x is None else x, got, want)
     assert problem is None, problem
-
-
-def swept(cases, is_routine):
-    """The routine cases belong to `make test-sweeps`, and the others to `make test-exhaustive`."""
-    marks = pytest.mark.exhaustive, pytest.mark.sweep
-    return [pytest.param(case, marks=marks[is_routine(case)]) for case in cases]
 
 
 def hard(name, limit=None):

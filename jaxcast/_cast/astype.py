@@ -111,7 +111,7 @@ def _shortcut(
 ) -> Callable[..., Array] | None:
     """The compiled cast, if it is all that `run` would call. `x64` is part of the cache's key."""
     target = result_dtype(dtype)
-    if source == target or is_narrowed(source):
+    if source == target or is_narrowed(source) or format_of(target).bits == 6:
         return None
     request = make_request(Operand(np.empty(0, source)), target, rounding, overflow, None, backend)
     return None if overflow == "raise" or rounding == "stochastic" else _compiled(request)
@@ -152,6 +152,8 @@ def run(request: Request, x: Operand, key: Any, random_bits: Any) -> Array:
         check_random_bits(random_bits, x.shape)
     if x.dtype == request.dtype and _is_unchanged(request, x.data):
         return x.data
+    if 0 in x.shape and format_of(request.dtype).bits == 6:
+        return jax.device_put(np.empty(x.shape, request.dtype))  # XLA crashes on computing this.
     if request.backend == "inline" and x.words_of is not None and not x.shape and key is None:
         with jax.ensure_compile_time_eval():  # a kernel can hold a literal, but no 64-bit number
             result = np.asarray(_compiled(request)(x.data, key, random_bits))

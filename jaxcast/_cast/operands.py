@@ -102,7 +102,8 @@ def operand(x: Any) -> Operand:
     if not isinstance(x, Array | np.ndarray):
         raise TypeError(
             f"x must be an array or a number, not {type(x).__name__}. Convert a list with "
-            "numpy.asarray(x), and cast a pytree with jaxcast.tree.astype."
+            "numpy.asarray(x), a Quantized with jaxcast.dequantize, and cast a pytree with "
+            "jaxcast.tree.astype."
         )
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("A cast would drop the mask of a masked array. Pass x.filled(value).")

@@ -11,13 +11,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxcast._cast.scope import own_code
 from jaxcast._formats.parser import parse_scaled
-from jaxcast._scaled.blocks import Shape, at_rank, blocks_of
+from jaxcast._scaled.blocks import Shape, at_rank, blocks_of, shard_count
 from jaxcast._scaled.quantized import Quantized, blocks_in
 
 
@@ -57,7 +58,11 @@ def reshaped(q: Quantized, shape: Sequence[int]) -> Quantized | None:
         tensor_scale = jnp.repeat(tensor_scale.ravel(), repeats).reshape(leading)
     counts = tuple(-(-length // size) for length, size in zip(shape, block, strict=True))
     data = lax.reshape(q.data, shape)
-    return _rebuilt(q, data, block, lambda per_block: lax.reshape(per_block, counts), tensor_scale)
+
+    def move(per_block: Array) -> Array:
+        return lax.reshape(_splittable(per_block, data, counts), counts)
+
+    return _rebuilt(q, data, block, move, tensor_scale)
 
 
 @own_code
@@ -82,7 +87,26 @@ def sliced(
         tensor_scale = lax.slice(tensor_scale, starts[:rank], limits[:rank], strides[:rank])
     bounds = [[axis[i] for axis in of_blocks] for i in range(3)]
     data = lax.slice(q.data, starts, limits, strides)
-    return _rebuilt(q, data, tuple(block), lambda part: lax.slice(part, *bounds), tensor_scale)
+    counts = tuple(len(range(*axis)) for axis in of_blocks)
+
+    def move(per_block: Array) -> Array:
+        return lax.slice(_splittable(per_block, data, counts), *bounds)
+
+    return _rebuilt(q, data, tuple(block), move, tensor_scale)
+
+
+def _splittable(per_block: Array, data: Array, counts: Shape) -> Array:
+    """On an explicit mesh, replicates scales over the mesh axes that cannot split `counts` of them.
+
+    `data` has been moved already. JAX would refuse the same move of its scales.
+    """
+    sharding, moved = jax.typeof(per_block).sharding, jax.typeof(data).sharding
+    by_axis = zip(counts, moved.spec.partitions, strict=False)
+    uneven = jax.tree.leaves([it for count, it in by_axis if count % shard_count(moved.mesh, it)])
+    if not uneven or not sharding.mesh.explicit_axes:
+        return per_block
+    kept = [None if set(jax.tree.leaves(it)) & set(uneven) else it for it in sharding.spec]
+    return jax.sharding.reshard(per_block, sharding.update(spec=jax.P(*kept)))
 
 
 def _is_movable(q: Quantized) -> bool:

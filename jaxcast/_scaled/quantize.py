@@ -13,19 +13,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcast import _compat
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import result_dtype, varying_alike
 from jaxcast._cast.scope import own_code
 from jaxcast._compat import reduced
 from jaxcast._formats.errors import outside_level
-from jaxcast._formats.formats import format_of
 from jaxcast._formats.modes import Rounding
 from jaxcast._formats.parser import parse_scaled
-from jaxcast._formats.scaled import ScaledFormat, scale_of, storable
+from jaxcast._formats.scaled import ScaledFormat, element_of, scale_of, storable
 from jaxcast._scaled.blocks import Shape, at_rank, shard_count
-from jaxcast._scaled.quantized import Quantized, blocks_in
+from jaxcast._scaled.quantized import Quantized, blocks_in, without_float6_constant
 from jaxcast._scaled.request import ScaledRequest, ScaleRounding, checked_arguments, checked_rule  # noqa: F401
 from jaxcast._scaled.scales import Scales
 from jaxcast._scaled.stages import DequantizeStage, FakeQuantizeStage, packed, run_stage, unpacked
@@ -74,7 +72,13 @@ def quantize(
         "quantize", x, format, axis, rounding, scale_rounding, key, given
     )
     _use_key(key, format, scale_rounding, given)
-    data, scales = _quantize(request, x, given, raw_key)
+    if x.size == 0 and element_of(format).bits == 6:
+        # XLA crashes on returning no 6-bit floats. With no elements, their type decides nothing.
+        stand_in = dataclasses.replace(format, element="float8_e4m3fn")
+        data, scales = _quantize(request._replace(format=stand_in), x, given, raw_key)
+        data = astype(data, str(format.element))
+    else:
+        data, scales = _quantize(request, x, given, raw_key)
     return Quantized(data, **scales._asdict(), format=format, axis=request.axis, dtype=x.dtype)
 
 
@@ -99,11 +103,7 @@ def dequantize(q: Quantized, dtype: DTypeLike | None = None, /) -> Array:
         )
     # Building it anew checks it again, since a tree.map may have changed the arrays.
     q = dataclasses.replace(q, dtype=result_dtype(q.dtype if dtype is None else dtype))
-    if format_of(q.data.dtype).bits == 6 and _compat.may_be_embedded(q.data):
-        # XLA crashes on passing such a constant to a function. float8_e4m3fn holds every element.
-        wider = dataclasses.replace(parse_scaled(q.format), element="float8_e4m3fn")
-        q = dataclasses.replace(q, data=astype(q.data, "float8_e4m3fn"), format=wider)
-    return _dequantize(q)
+    return _dequantize(without_float6_constant(q))
 
 
 @own_code

@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcast import _compat
+from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import is_real_float
 from jaxcast._cast.scope import own_code
 from jaxcast._formats.formats import FORMATS, format_of, is_supported
@@ -247,7 +249,8 @@ class Quantized:
                 part = jnp.broadcast_to(at_rank(part, len(items)), self.shape[: len(items)])
             return (jnp.asarray(part) if on_device else part)[items]
 
-        return jax.tree.map(picked, self)
+        stays_on_host = isinstance(self.data, np.ndarray) and not on_device
+        return jax.tree.map(picked, self if stays_on_host else without_float6_constant(self))
 
     # Python would otherwise iterate by indexing, and never stop: JAX clamps an index.
     __iter__ = None
@@ -318,3 +321,17 @@ def _per_block_parts(q: Quantized) -> dict[str, Any]:
 def blocks_in(q: Quantized) -> Blocks:
     """Where the blocks of `q` lie. With `block=None`, each array of a batch is one."""
     return blocks_of(parse_scaled(q.format), q.axis, q.ndim - q.scale.ndim)
+
+
+@own_code
+def without_float6_constant(q: Quantized) -> Quantized:
+    """The same values, safe for a jitted function that closes over `q` to pass on.
+
+    XLA crashes on a small constant of 6-bit floats, unless a cast reads it at once.
+    """
+    data = q.data
+    if format_of(data.dtype).bits != 6 or _compat.is_traced(data):
+        return q
+    if not _compat.may_be_embedded(data):
+        return q
+    return dataclasses.replace(q, data=astype(astype(data, np.float32), data.dtype))

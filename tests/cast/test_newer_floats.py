@@ -123,3 +123,14 @@ def test_mxfp6_is_stored(name):
     assert (q.format, q.nbytes) == (name, 90 + 6)
     narrow = jax.jit(lambda: jaxcast.dequantize(q, E2M3))()
     assert_same(narrow, reference.astype(jaxcast.dequantize(q), E2M3))
+    rows = jax.jit(lambda i: jaxcast.dequantize(q[i]))(np.array([2, 0]))
+    assert_same(rows, np.asarray(jaxcast.dequantize(q))[[2, 0]])
+
+
+@needs_storage
+def test_an_empty_result_does_not_crash_xla():
+    empty = jnp.zeros((0, 40))
+    assert_same(astype(empty, E2M3), np.zeros((0, 40), E2M3))
+    q = jaxcast.quantize(empty, "mxfp6_e2m3")
+    assert (q.format, q.data.dtype, q.scale.shape) == ("mxfp6_e2m3", E2M3, (0, 2))
+    assert_same(jaxcast.dequantize(q), empty)

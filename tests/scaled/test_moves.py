@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, cpu_mesh
 from scaled_cases import AFFINE, COMMON, E4M3, ROWS, drawn, values_on_host
 
 from jaxcast import ScaledFormat
@@ -80,3 +80,21 @@ def test_a_move_that_cuts_blocks_is_refused():
     assert layout(sliced, made(AFFINE), np.s_[:, :, 3:]) is None
     assert layout(sliced, made(AFFINE), np.s_[:, :, ::2]) is None
     assert layout(moves.transposed, made("nvfp4", batched=True), (2, 1, 0)) is None
+
+
+def test_on_an_explicit_mesh_where_a_moved_block_straddles_shards():
+    host = drawn("nvfp4", (4, 64))
+    dense = values_on_host(host)
+
+    def moved(q):
+        return (
+            sliced(q, np.s_[:, 16:32]),
+            moves.reshaped(q, (4, 2, 32)),
+            moves.transposed(q, (1, 0)),
+        )
+
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        results = jax.jit(moved)(host.to_device(jax.P("a", "b")))
+    for got, want in zip(results, [dense[:, 16:32], dense.reshape(4, 2, 32), dense.T], strict=True):
+        assert_same(values_on_host(got), want)
+    assert results[1].scale.sharding.spec == jax.P("a", "b", None)
