@@ -69,10 +69,8 @@ NAMED = {
 }
 
 
-def recipe_of(recipe: Any, key: Any = ...) -> Recipe:
+def recipe_of(recipe: Any) -> Recipe:
     """A recipe from its name or itself."""
-    if key is None and needs_key(recipe_of(recipe)):
-        raise ValueError("This recipe rounds gradients stochastically, so it needs a key.")
     if isinstance(recipe, Recipe):
         return recipe
     check_name("recipe", recipe, NAMED)

@@ -58,4 +58,5 @@ def _batch(
     return _product_p.bind(*operands, function=mapped, shape=shape, dtype=dtype), 0
 
 
-_product_p: Any = _compat.primitive("jaxcast_product", _abstract_eval, _lower, batch=_batch)
+# The passes know a product of ours by the "dot" in this name.
+_product_p: Any = _compat.primitive("jaxcast_dot", _abstract_eval, _lower, batch=_batch)

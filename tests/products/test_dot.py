@@ -142,6 +142,17 @@ def test_a_float16_gradient_through_quantized_weights():
     assert (products(lambda x, q: dot_general(x, q, MATRIX), x, q, g)[1] == 2**-11).all()
 
 
+def test_few_frozen_weights_are_wide_at_once():
+    x, w, _ = operands(16, 256, 256, ())
+    layers = [quantize(w, "mxfp4", axis=0)] * 8
+
+    def loss(x, layers):
+        return functools.reduce(lambda x, q: jnp.tanh(dot_general(x, q, MATRIX)), layers, x).sum()
+
+    memory = jax.jit(jax.grad(loss)).lower(x, layers).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2.5 * w.nbytes
+
+
 @pytest.mark.parametrize("name", ["int8", "fp8", "mxfp8", "frozen"])
 def test_second_derivatives(name):
     x, w, _ = (normal(32, 32, seed=seed) / 6 for seed in range(3))
