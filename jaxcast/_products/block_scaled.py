@@ -10,6 +10,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -30,9 +31,9 @@ _HARDWARE = {"float8_e8m0fnu": (32, (_E4M3, _E5M2, _FLOAT4)), _E4M3: (16, (_FLOA
 
 
 class Source(NamedTuple):
-    """A factor before it is rounded. A `Quantized` is rounded already, and has no `rounder`."""
+    """A factor before it is rounded. Frozen weights are rounded already, and have no `rounder`."""
 
-    operand: Array | Quantized
+    operand: Any
     rounder: Rounder | None
 
 
@@ -55,8 +56,8 @@ def _scale_dtype(product: Product, part: Part, source: Source) -> str | None:
     if source.rounder is not None:
         format: Any = source.rounder.format
         return format.scale if is_block_scaled(format) else None
-    q, summed = source.operand, product.axes(part).summed
-    assert isinstance(q, Quantized)
+    q = jax.eval_shape(lambda frozen: frozen.weights, source.operand)
+    summed = product.axes(part).summed
     sizes = (1,) * q.ndim + blocks_in(q).sizes
     blocked = {axis: size for axis, size in enumerate(sizes[-q.ndim :]) if size != 1}
     if len(summed) != 1 or list(blocked) != list(summed):
@@ -121,11 +122,10 @@ class _Operand(NamedTuple):
 def _operand(source: Source, axes: FactorAxes) -> _Operand:
     # The result's axes come in the order that each factor has them.
     groups = [axes.batch, tuple(sorted(axes.kept)), axes.summed]
-    if isinstance(source.operand, Quantized):
-        q = source.operand
+    if source.rounder is None:
+        q = source.operand.weights
         data, scale = joined(q.data, groups), joined(q.scale, groups)
     else:
-        assert source.rounder is not None
         q, data, scale = _rounded(source.rounder, source.operand, groups)
     length, _ = _HARDWARE[scale.dtype.name]
     padding = [(0, 0, 0), (0, 0, 0), (0, scale.shape[2] * length - data.shape[2], 0)]

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcast._cast.astype import astype
 from jaxcast._products.gradients import with_derivative_of
 from jaxcast._products.narrow import narrow_dot
-from jaxcast._products.operations import RESULT, RHS, Part, Product, in_order
+from jaxcast._products.operations import RESULT, Part, Product, in_order
 from jaxcast._products.scaling import FLOAT32_RANGE
 from jaxcast._products.sums import Factor, multiply, multiply_on, placed
 from jaxcast._products.targets import Target, for_the_target
@@ -39,49 +39,62 @@ def frozen_product(
     """The result, or the activations' gradient. `weight` is the part that is frozen."""
 
     def dequantized(other: Factor, frozen: Frozen, rest: Sequence[Array]) -> Array:
-        weights = Factor(dequantize(frozen.weights))
-        first, second = (weights if part == weight else other for part in product.factors)
-        return multiply(product, first, second, rest)
+        weights = Factor(dequantize(lax.stop_gradient(frozen.weights)))
+        return multiply(product, *_in_turn(product, weight, weights, other), rest)
 
     def narrow(other: Factor, frozen: Frozen, rest: Sequence[Array]) -> Array:
-        function = functools.partial(_narrow_product, product)
+        function = functools.partial(_narrow_product, product, weight)
         return for_the_target(function, product, other._replace(original=None), frozen)
 
     function = with_derivative_of(dequantized, narrow) if product.is_dot else dequantized
     return function(other, frozen, rest)
 
 
-def _narrow_product(product: Product, target: Target, other: Factor, frozen: Frozen) -> Array:
-    """A dot on the weights as they are stored. Here they are always the right operand."""
-    q = frozen.weights
-    scale = None if target.platform == "cpu" else _channel_scales(product, q)
-    if scale is not None and product.wanted != RESULT:
-        return multiply_on(product, target, _with_scales(product, other, scale), Factor(q.data), ())
-    if scale is not None and other.scale is not None:  # both may reach the hardware narrow
-        return multiply_on(product, target, other, Factor(q.data, scale), ())
+def _in_turn(
+    product: Product, weight: Part, weights: Factor, other: Factor
+) -> tuple[Factor, Factor]:
+    return (weights, other) if product.factors[0] == weight else (other, weights)
 
-    part, rows = product.factors[0], other.values
+
+def _narrow_product(
+    product: Product, weight: Part, target: Target, other: Factor, frozen: Frozen
+) -> Array:
+    """A dot on the weights as they are stored."""
+    q = frozen.weights
+    scale = None if target.platform == "cpu" else _channel_scales(product, weight, q)
+    if scale is not None and product.wanted != RESULT:
+        factors = _in_turn(
+            product, weight, Factor(q.data), _with_scales(product, weight, other, scale)
+        )
+        return multiply_on(product, target, *factors, ())
+    if scale is not None and other.scale is not None:  # both may reach the hardware narrow
+        factors = _in_turn(product, weight, Factor(q.data, scale), other)
+        return multiply_on(product, target, *factors, ())
+
+    (part,) = set(product.factors) - {weight}
+    rows = other.values
     if other.scale is not None:
         rows = other.dense(product.sum_dtype if target.platform == "cpu" else product.dtypes[part])
-    numbers, precision = product.dimension_numbers(part, RHS), product.operation.params["precision"]
+    numbers = product.dimension_numbers(part, weight)
+    precision = product.operation.params["precision"]
     result = narrow_dot(rows, frozen.stack, numbers, precision, product.dtype, index=frozen.layer)
-    return in_order(result, product.dot_order(part, RHS))
+    return in_order(result, product.dot_order(part, weight))
 
 
-def _channel_scales(product: Product, q: Quantized) -> Array | None:
+def _channel_scales(product: Product, weight: Part, q: Quantized) -> Array | None:
     """The float32 scales, if the forward product can apply them after its sums."""
     if q.zero_point is not None or q.tensor_scale is not None:
         return None
     scale = at_rank(astype(q.scale, np.float32), q.ndim)
-    summed = product.giving(RESULT).axes(RHS).summed
+    summed = product.giving(RESULT).axes(weight).summed
     shape = [1 if axis in summed else length for axis, length in enumerate(q.shape)]
     can_wait = all(have in (1, want) for have, want in zip(scale.shape, shape, strict=True))
     return jnp.broadcast_to(scale, shape) if can_wait else None
 
 
-def _with_scales(product: Product, cotangent: Factor, scale: Array) -> Factor:
+def _with_scales(product: Product, weight: Part, cotangent: Factor, scale: Array) -> Factor:
     """The backward product sums along the channels, so the cotangent takes their scales first."""
     wide = product.sum_dtype
-    scaled = cotangent.dense(wide) * astype(placed(product.giving(RESULT), RHS, scale), wide)
+    scaled = cotangent.dense(wide) * astype(placed(product.giving(RESULT), weight, scale), wide)
     # Float16 has not the range for a gradient that is yet to be multiplied by the elements.
     return Factor(astype(scaled, product.dtype) if product.dtype.name in FLOAT32_RANGE else scaled)

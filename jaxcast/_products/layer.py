@@ -27,9 +27,9 @@ from jaxcast._products.operations import (
 )
 from jaxcast._products.recipes import Recipe, needs_key
 from jaxcast._products.rounding import Rounder, hadamard_mixed, has_no_direction
-from jaxcast._products.sharding import forward_product, left_to_the_compiler
+from jaxcast._products.sharding import forward_product, left_to_the_compiler, varying_like_all
 from jaxcast._products.sums import Factor, multiply, saveable_as_a_dot
-from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.quantized import Quantized, without_float6_constant
 
 _NO_ROUNDING = Recipe(None, None, None)
 
@@ -51,7 +51,7 @@ def under_recipe(
     """
     operands = list(operands)
     if isinstance(operands[weight], Quantized):
-        operands[weight] = Frozen(lax.stop_gradient(operands[weight]), index)
+        operands[weight] = Frozen(without_float6_constant(operands[weight]), index)
     elif recipe is None:
         return operation.plain(*operands)
     recipe = recipe or _NO_ROUNDING
@@ -63,48 +63,85 @@ def _under_recipe(
     operation: Operation, recipe: Recipe, weight: Part, operands: list[Any], key: Array | None
 ) -> Array:
     product, sharding = forward_product(operation, operands)
-    function = _dot if product.is_dot else _layer
-    body = functools.partial(function, product, recipe, weight)
-    return left_to_the_compiler(body, sharding)(operands, key)
-
-
-def _layer(product: Product, recipe: Recipe, weight: Part, operands: list[Any], key: Any) -> Array:
     layer = Layer(product, recipe, weight)
-    activations, weights, rest = operands[1 - weight], operands[weight], operands[2:]
-    if not isinstance(weights, Frozen):
-        weights = reverse_only(weights)
+    arguments = operands[layer.activation], operands[weight], operands[2:], key
+    if isinstance(operands[weight], Frozen):
+        return _with_frozen_weights(layer, sharding, *arguments)
+    function = _trained_dot if product.is_dot else _with_trained_weights
+    return left_to_the_compiler(functools.partial(function, layer), sharding)(*arguments)
+
+
+def _with_trained_weights(
+    layer: Layer, activations: Array, weights: Array, rest: Sequence[Array], key: Any
+) -> Array:
+    def forward(*arguments: Any) -> tuple[Array, _Kept]:
+        result, kept = layer.forward(*arguments)
+        return saveable_as_a_dot(layer.product, result), kept
+
     function = jax.custom_vjp(lambda *arguments: layer.forward(*arguments)[0])
-    function.defvjp(layer.forward_for_gradient, layer.backward)
-    return function(reverse_only(activations), weights, rest, key)
+    function.defvjp(forward, lambda kept, cotangent: (*layer.backward(kept, cotangent), None, None))
+    return function(reverse_only(activations), reverse_only(weights), rest, key)
 
 
-def _dot(product: Product, recipe: Recipe, weight: Part, operands: list[Any], key: Any) -> Array:
+def _trained_dot(
+    layer: Layer, activations: Array, weights: Array, rest: Sequence[Array], key: Any
+) -> Array:
     """Gives a dot its weights on the right, so that its random bits do not depend on their side."""
-    assert isinstance(product.operation, Dot)
-    groups = product.axis_groups
-    operation = product.operation if weight == RHS else product.operation.swapped()
-    activations, weights = operands[1 - weight], operands[weight]
-    has_rows = bool(groups.rows[LHS] if weight == RHS else groups.columns[RHS])
-    needs_rows = recipe.hadamard and not has_rows  # the transform pads them
+    product, operation = layer.product, layer.product.operation
+    assert isinstance(operation, Dot)
+    axes = product.axes(layer.activation)
+    needs_rows = layer.mixes and not axes.kept  # the Hadamard transform pads an axis of rows
     if needs_rows:
         activations = activations[..., None]
+    if layer.weight == LHS:
+        operation = operation.swapped()
     inner, _ = forward_product(operation, [activations, weights], out_sharding=None)
-    result = _layer(inner, recipe, RHS, [activations, weights], key)
+    result = _with_trained_weights(Layer(inner, layer.recipe, RHS), activations, weights, rest, key)
     if needs_rows:
-        result = result.squeeze(len(groups.batch[RESULT]))
-    return result if weight == RHS else in_order(result, product.dot_order(RHS, LHS))
+        result = result.squeeze(len(axes.batch))
+    return in_order(result, product.dot_order(layer.activation, layer.weight))
+
+
+def _with_frozen_weights(
+    layer: Layer, sharding: Any, activations: Array, frozen: Frozen, rest: Sequence[Array], key: Any
+) -> Array:
+    """Keeps for the backward pass the very arrays that it was given.
+
+    A scan would store anything made from them once for each iteration, even a resharded copy.
+    """
+    activations = reverse_only(varying_like_all(activations, frozen, rest, key))
+    own_sharding = sharding and sharding.update(spec=jax.typeof(activations).sharding.spec)
+
+    def result(*arguments: Any) -> Array:
+        return layer.forward(*arguments)[0]
+
+    def saveable_result(*arguments: Any) -> Array:
+        return saveable_as_a_dot(layer.product, result(*arguments))
+
+    def forward(activations: Array, *kept: Any) -> tuple[Array, Any]:
+        return left_to_the_compiler(saveable_result, sharding)(activations, *kept), kept
+
+    def backward(kept: Any, cotangent: Array) -> tuple[Any, ...]:
+        gradient = left_to_the_compiler(layer.frozen_backward, own_sharding)(cotangent, *kept)
+        return gradient, None, None, None
+
+    function = jax.custom_vjp(lambda *arguments: left_to_the_compiler(result, sharding)(*arguments))
+    function.defvjp(forward, backward)
+    return function(activations, frozen, rest, key)
 
 
 class _Kept(NamedTuple):
     """What the backward pass needs. An operand that it would round alike is kept rounded."""
 
-    activations: Array | Factor | None
+    activations: Array | Factor
     weights: Array | Factor | Frozen
     rest: Sequence[Array]
     key: Array | None
 
 
 class Layer(NamedTuple):
+    """An operation under a recipe. `weight` is the part that holds the weights."""
+
     product: Product  # the forward one
     recipe: Recipe
     weight: Part
@@ -126,27 +163,15 @@ class Layer(NamedTuple):
         result = self._multiply(self.product, {self.activation: x, self.weight: w}, rest)
         keeps_x = has_no_direction(self.recipe.activations) and not self.mixes
         keeps_w = has_no_direction(self.recipe.weights)
-        if isinstance(weights, Frozen):
-            return result, _Kept(None, weights, rest, key)
         return result, _Kept(x if keeps_x else activations, w if keeps_w else weights, rest, key)
 
-    def forward_for_gradient(self, *arguments: Any) -> tuple[Array, _Kept]:
-        result, kept = self.forward(*arguments)
-        return saveable_as_a_dot(self.product, result), kept
-
-    def backward(self, kept: _Kept, cotangent: Array) -> tuple[Any, ...]:
+    def backward(self, kept: _Kept, cotangent: Array) -> tuple[Array, Array]:
+        """The gradients of the activations and of the weights."""
         first_key, second_key = self._gradient_keys(kept.key)
-        weights = kept.weights
-        if isinstance(weights, Frozen):
-            # The barrier stops XLA from widening these weights early, or only once for both passes.
-            cotangent, weights = lax.optimization_barrier((cotangent, weights))
-
         product = self.product.giving(self.activation)
         g = self._rounded(product, RESULT, cotangent, first_key)
-        w = self._rounded(product, self.weight, weights)
+        w = self._rounded(product, self.weight, kept.weights)
         d_activations = self._multiply(product, {RESULT: g, self.weight: w}, kept.rest, first_key)
-        if isinstance(weights, Frozen):
-            return d_activations, None, None, None
 
         product, activations = self.product.giving(self.weight), kept.activations
         if self.mixes:
@@ -156,7 +181,17 @@ class Layer(NamedTuple):
             g = self._rounded(product, RESULT, cotangent, second_key)
         x = self._rounded(product, self.activation, activations)
         d_weights = self._multiply(product, {self.activation: x, RESULT: g}, kept.rest, second_key)
-        return d_activations, d_weights, None, None
+        return d_activations, d_weights
+
+    def frozen_backward(
+        self, cotangent: Array, frozen: Frozen, rest: Sequence[Array], key: Any
+    ) -> Array:
+        """The gradient of the activations alone."""
+        # The barrier stops XLA from widening these weights early, or only once for both passes.
+        cotangent, frozen = lax.optimization_barrier((cotangent, frozen))
+        product, (first_key, _) = self.product.giving(self.activation), self._gradient_keys(key)
+        g = self._rounded(product, RESULT, cotangent, first_key)
+        return self._multiply(product, {RESULT: g, self.weight: frozen}, rest, first_key)
 
     def _gradient_keys(self, key: Array | None) -> Sequence[Any]:
         if not needs_key(self.recipe):
@@ -198,7 +233,7 @@ class Layer(NamedTuple):
         else:
             result = multiply(product, first, second, rest)
         sources = [
-            block_scaled.Source(factor.weights, None)
+            block_scaled.Source(factor, None)
             if isinstance(factor, Frozen)
             else block_scaled.Source(factor.original, self._rounder(part, gradient_key))
             for part, factor in zip(product.factors, (first, second), strict=True)

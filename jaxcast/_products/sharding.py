@@ -47,3 +47,9 @@ def left_to_the_compiler(function: Callable[..., Array], sharding: Any) -> Calla
         body, axes=sharding.mesh.explicit_axes, out_sharding=sharding
     )
     return lambda *arguments: automatic(*jax.tree.map(reduced.as_plain, arguments))
+
+
+def varying_like_all(x: Array, *others: Any) -> Array:
+    """`x` as `left_to_the_compiler` would pass it on beside these pytrees, but for its mesh."""
+    leaves = map(reduced.as_varying, jax.tree.leaves(others))
+    return varying_alike(reduced.as_plain(x), *leaves)[0]

@@ -1,5 +1,6 @@
 """Products on meshes, and under remat."""
 
+import contextlib
 import functools
 import re
 
@@ -14,6 +15,7 @@ from product_model import (
     KEY,
     MATRIX,
     ROWS,
+    Case,
     assert_close,
     coarse,
     jitted_products,
@@ -21,7 +23,7 @@ from product_model import (
     products,
 )
 
-from jaxcast import Recipe, dot_general, quantize
+from jaxcast import Recipe, dequantize, dot_general, quantize
 from jaxcast._products.half import in_float16
 from jaxcast._products.layer import under_recipe
 from jaxcast._products.recipes import NAMED
@@ -148,3 +150,27 @@ def test_a_policy_saves_a_product_with_quantized_weights(capsys):
     layer = jax.checkpoint(lambda x: jnp.sin(dot_general(x, q, MATRIX)), policy=policy)
     jax.ad_checkpoint.print_saved_residuals(layer, x)
     assert "bf16[3,5]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("way", ["one device", "explicit", "shard_map"])
+def test_a_scan_keeps_one_copy_of_a_frozen_stack(way):
+    x, stack = coarse(4, 8), quantize(coarse(3, 8, 8, seed=1), ROWS, axis=1)
+    operation = Case(jnp.matmul, (x.shape, (8, 8), x.shape), *[None] * 4).operation()
+
+    def model(x, stack):
+        def step(x, i):
+            return under_recipe(operation, None, [x, stack], weight=1, key=None, index=i), None
+
+        return lax.scan(step, x, jnp.arange(3))[0]
+
+    whole = np.linalg.multi_dot(np.asarray(dequantize(stack)))
+    want = x @ whole, x @ whole.T
+    mesh = cpu_mesh("Explicit" if way == "explicit" else "Auto")
+    if way == "shard_map":
+        model = jax.shard_map(model, mesh=mesh, in_specs=(P("a"), P()), out_specs=P("a"))
+    with contextlib.nullcontext() if way == "one device" else jax.set_mesh(mesh):
+        if way == "explicit":
+            x, stack = jax.device_put(x, P("a")), jax.device_put(stack, P())
+        step = jax.jit(lambda x, stack: products(model, x, stack, x)[:2]).trace(x, stack)
+        assert_close(step.lower().compile()(x, stack), want)
+    assert "i8[3,3," not in str(step.jaxpr)
