@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxcast import _compat
 from jaxcast._bits.reductions import fold
+from jaxcast._compat.partitioning import by_partitioning
 from jaxcast._formats.scaled import ScaledFormat
 
 Shape = tuple[int, ...]
@@ -72,7 +73,8 @@ class Blocks(NamedTuple):
         padding = [(0, c * m - n, 0) for c, m, n in zip(counts, inner, shape, strict=True)]
         pairs = _joined(zip(counts, inner, strict=True))
         padded = [lax.pad(array, zero, padding).reshape(pairs) for array in arrays]
-        return largest(padded, range(1, len(pairs), 2))
+        reduce = largest_across_shards if -1 in self.sizes else largest
+        return reduce(padded, range(1, len(pairs), 2))
 
 
 def largest(arrays: list[Array], axes: Sequence[int]) -> list[Array]:
@@ -92,6 +94,17 @@ def largest(arrays: list[Array], axes: Sequence[int]) -> list[Array]:
         return [_band_maxima(array, long_axis).max(tuple(axes), initial=0) for array in arrays]
 
     return lax.platform_dependent(*arrays, cpu=by_bands, default=folded)
+
+
+def largest_across_shards(arrays: list[Array], axes: Sequence[int]) -> list[Array]:
+    """`largest`, over axes that may be sharded.
+
+    XLA gathers the shards' results of a fold, where a plain maximum needs only an all-reduce.
+    """
+    return [
+        by_partitioning(whole=folded, split=array.max(tuple(axes), initial=0))
+        for array, folded in zip(arrays, largest(arrays, axes), strict=True)
+    ]
 
 
 def _long_column_axis(shape: Shape, axes: Sequence[int]) -> int | None:

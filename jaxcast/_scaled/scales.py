@@ -14,7 +14,7 @@ from jaxcast._bits.lanes import as_float, load, maximum, minimum, resize, select
 from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import FLOAT32, FLOAT64, Float
 from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales, scale_of
-from jaxcast._scaled.blocks import Blocks, at_rank, largest
+from jaxcast._scaled.blocks import Blocks, at_rank, largest_across_shards
 
 
 class Scales(NamedTuple):
@@ -79,7 +79,7 @@ def _divided_by(numerator: Array, denominator: float) -> Array:
 
 
 def _tensor_scale(format: ScaledFormat, amax: Array) -> Array:
-    (overall,) = largest([amax], range(amax.ndim))
+    (overall,) = largest_across_shards([amax], range(amax.ndim))
     code = _divided_by(overall, scale_of(format).max * element_of(format).max)
     code = _compat.stored(select(code == 0, FLOAT32.encode(1.0), code))
     return at_rank(as_float(code, FLOAT32), amax.ndim)
