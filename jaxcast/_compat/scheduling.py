@@ -1,10 +1,11 @@
-"""Telling XLA what not to merge, and what to finish first. Neither changes any value."""
+"""Telling XLA what not to merge or fold, and what to finish first. No value changes."""
 
 from __future__ import annotations
 
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -14,6 +15,14 @@ _Tree = TypeVar("_Tree")
 def disguised_off_cpu(x: Array) -> Array:
     """Off the CPU, XLA does not merge work on the result with the same work on `x`."""
     return lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
+
+
+def hidden_from_folding(x: Array) -> Array:
+    """The same floats, which XLA neither stores nor knows to be constant.
+
+    Folding a reduction over a large constant, such as a new optimizer's zeros, takes it minutes.
+    """
+    return jnp.where(lax.optimization_barrier(np.True_), x, np.nan)
 
 
 def ready_together_on_cpu(arrays: _Tree) -> _Tree:

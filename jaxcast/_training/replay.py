@@ -68,7 +68,7 @@ class Replay:
         alone = self._program.jaxpr.replace(
             constvars=[], invars=operands, outvars=node.eqn.outvars, eqns=[node.eqn]
         )
-        return jaxprs.as_function(alone)([], *map(self._value, operands))
+        return jaxprs.evaluate(alone, [], list(map(self._value, operands)))
 
 
 def _variables_read(node: Node) -> list[Any]:

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
+from jaxcast._compat.scheduling import hidden_from_folding
 from jaxcast._formats.formats import FLOAT32, FLOAT64, format_of
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.quantize import dequantize, quantize
@@ -81,15 +82,18 @@ class Narrowing(NamedTuple):
     kept_from_zero: Set[int]
     keys: Sequence[Any]
 
+    @own_code
     def stored(self, position: int, x: Any) -> StoredLeaf:
         if position not in self.parameter_of:
             return StoredLeaf(x, {})
-        return self.rounded(position, x, self.scales_for(x))
+        return self.rounded(position, x, self.scales_for(hidden_from_folding(x)))
 
     @own_code
     def scales_for(self, x: Array) -> dict[str, Array]:
         """Scales under which no element of `x` saturates."""
-        return unsaturated_scales(x, self.format) if isinstance(self.format, ScaledFormat) else {}
+        if not isinstance(self.format, ScaledFormat):
+            return {}
+        return unsaturated_scales(x, self.format)
 
     @own_code
     def rounded(self, position: int, x: Array, scales: dict[str, Array]) -> StoredLeaf:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_same, normal, temporary_bytes
+from helpers import assert_same, compiled, normal, temporary_bytes
 from jax import lax
 from optimizer import EMBEDDING, cpu_temporaries, h100_temporaries
 from optimizer import adam as narrow_adam
@@ -309,6 +309,12 @@ def test_on_the_cpu_the_layers_share_their_temporaries():
 @pytest.mark.parametrize("state", [MX, INT8], ids=str)
 def test_an_h100_stores_no_wide_moment(state, cuda_plugin):
     assert h100_temporaries(narrow_adam(state), EMBEDDING) < 1
+
+
+def test_xla_is_not_left_to_fold_the_scales_of_a_new_state():
+    """It would take minutes for a large model, so the reduction must still be in the program."""
+    optimizer = low_precision(optax.adam(1), key=KEY, state=ScaledFormat("int8", 64))
+    assert " reduce(" in compiled(optimizer.init, normal(4, 256)).as_text()
 
 
 def test_a_resumed_run_equals_an_unbroken_one():
