@@ -144,8 +144,7 @@ class _InBfloat16(_Autocast):
     changes_derivatives = True
 
     def multiply(self, node: Node, operation: Operation, operands: list[Any]) -> Array:
-        around = [outer.kind for outer in node.enclosing()]
-        is_kept = Kind.SCAN in around and Kind.REMAT not in around
+        is_kept = _is_kept_by_a_loop(node)
 
         def kept(x: Array) -> Array:
             return checkpoint_name(x, NARROW) if is_kept else x
@@ -182,6 +181,13 @@ def _is_meant_to_be_exact(node: Node) -> bool:
 def _may_multiply(node: Node) -> bool:
     dtypes = (getattr(aval, "dtype", None) for aval in node.operand_types)
     return bool(node.result_types) and any(dtype == _FLOAT32 for dtype in dtypes)
+
+
+def _is_kept_by_a_loop(node: Node) -> bool:
+    """Whether to name a product's narrow values, for the policy of the loop around it."""
+    around = {outer.kind for outer in node.enclosing()}
+    # The rule of a `custom_jvp` may multiply tangents, and a name cannot be transposed.
+    return Kind.SCAN in around and around.isdisjoint({Kind.REMAT, Kind.CUSTOM_JVP})
 
 
 def _can_recompute(loop: Node) -> bool:

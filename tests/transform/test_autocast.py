@@ -234,6 +234,20 @@ def test_custom_rules_are_kept_and_narrowed():
     assert_close(got, want, 1e-6)
 
 
+def test_a_rule_that_multiplies_tangents_in_a_loop():
+    def loss(layers, edit=as_written):
+        dot = edit(jnp.matmul)
+        function = jax.custom_jvp(lambda x, w: dot(x, w))
+        function.defjvp(lambda xs, ts: (dot(*xs), 3 * dot(ts[0], xs[1]) + dot(xs[0], ts[1])))
+        return lax.scan(lambda x, w: (jnp.sin(function(x, w)), None), X, layers)[0].sum()
+
+    edited = functools.partial(loss, edit=by_hand)
+    got, want = jax.jit(lambda w: [jax.grad(f)(w) for f in (autocast(loss), edited)])(
+        PARAMS["layers"]
+    )
+    assert_close(got, want, 1e-6)
+
+
 def check_unedited(loss, model, grad=jax.grad):
     want = grad(loss)(model)
     for dtype, least, most in (("bfloat16", 5e-4, 2e-2), ("float16", 1e-5, 2e-3)):
