@@ -153,6 +153,7 @@ def test_one_pass_with_no_narrow_array(format):
         (lambda: round_to(1j, "int8"), TypeError, r"x\.real"),
         (lambda: round_to(1.0, "fp9"), TypeError, "Unknown format"),
         (lambda: round_to(1.0, "mxfp4"), TypeError, "fake_quantize"),
+        (lambda: round_to(1.0, "complex64"), TypeError, "Cannot round to complex64"),
         (lambda: round_to(1.0, bool), TypeError, "Cannot round to bool"),
         (lambda: round_to(1.0, "int8", grad="ste"), ValueError, "'identity', 'clip'"),
         (lambda: round_to(1.0, "float6_e2m3fn", nan=0.1), ValueError, "cannot hold"),

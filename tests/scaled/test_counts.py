@@ -15,7 +15,9 @@ from jaxcast import (
     FloatFormat,
     ScaledFormat,
     audit,
+    dequantize,
     fake_quantize,
+    quantize,
     stats,
 )
 
@@ -50,3 +52,9 @@ def test_stats_of_other_formats_add_up():
 def test_audit_sees_the_elements_cast():
     _, (worst, *_) = audit(jax.jit(lambda x: fake_quantize(x, "mxfp4")))(f32([7.5, 0.01]))
     assert (worst.to_dtype, worst.stats.overflow, worst.stats.underflow) == ("float4_e2m1fn", 1, 1)
+
+
+def test_audit_sees_quantize_but_not_dequantize():
+    _, report = audit(lambda x: dequantize(quantize(x, "mxfp4")))(f32([7.5, 0.01]))
+    (entry,) = [entry for entry in report if entry.to_dtype == "float4_e2m1fn"]
+    assert (entry.stats.size, entry.stats.overflow, entry.stats.underflow) == (2, 1, 1)

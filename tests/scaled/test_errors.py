@@ -48,6 +48,8 @@ NV = functools.partial(dataclasses.replace, quantize(np.ones((3, 16), f32), "nvf
         (lambda: quantize(X, ROWS, scale_rounding="even"), "Unknown scale_rounding"),
         (lambda: quantize(X, ScaledFormat("int8", 4, scale=E8M0), scale_rounding="even"), "'up'"),
         (lambda: stats(X, "int8", axis=0), "only scaled formats"),
+        (lambda: stats(X, ROWS, random_bits=np.uint32(1)), "not random_bits"),
+        (lambda: ScaledFormat("complex64"), "Cannot round to complex64"),
         (lambda: stats(X, ROWS, axes=0), "not axes"),
         (lambda: NV(tensor_scale=np.ones(2, f32)), "must be a scalar"),
         (lambda: NV(tensor_scale=np.ones((3, 16), f32)), "must be a scalar"),

@@ -153,6 +153,31 @@ def test_scales_near_float32_s_ends(power):
         check(x.astype(dtype), ScaledFormat(E4M3), given=(f32(1.01 * 2.0**power), None, None))
 
 
+@pytest.mark.parametrize(
+    ("rounding", "want"), [("up", [1, 0]), ("down", [0, -1]), ("to_odd", [1, -1])]
+)
+def test_a_subnormal_under_an_ordinary_scale_is_not_flushed(rounding, want):
+    q = quantize(f32([1e-40, -1e-40, 127]), ROWS, rounding=rounding)
+    assert q.data.tolist() == [*want, 127]
+
+
+def test_a_given_zero_point_rounds_to_nearest_and_saturates():
+    given = {"scale": 1, "zero_point": f32([[2.7], [99]])}
+    assert quantize(np.zeros((2, 8), f32), AFFINE, **given).zero_point.tolist() == [[3], [15]]
+
+
+def test_only_a_computed_8_bit_scale_warns_of_bias():
+    def trace(format, **options):
+        options |= {"rounding": "stochastic", "key": np.uint32([1, 2])}
+        return jax.eval_shape(lambda x: fake_quantize(x, format, **options), normal(4))
+
+    with pytest.warns(UserWarning, match="scale_rounding='up'"):
+        trace("mxfp4")
+    with warnings.catch_warnings(action="error"):
+        trace("mxfp4", scale=1)
+        trace(ROWS)
+
+
 def test_even_rounds_amax_first():
     scale = quantize(f32([[6.5], [7.5]]), "mxfp4", scale_rounding="even").scale
     assert scale.astype(f32).tolist() == [[1], [2]]
