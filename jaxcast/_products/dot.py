@@ -38,8 +38,13 @@ def dot_general(
     Args:
         lhs: The activations.
         rhs: The weights. A `Quantized` is used as it is, and has no gradient.
+        dimension_numbers, precision, preferred_element_type, out_sharding: As for
+            `jax.lax.dot_general`.
         recipe: A `Recipe`, "int8", "fp8", "fp8_blockwise", "mxfp8" or "nvfp4". None rounds nothing.
-        key: A PRNG key, for a recipe with stochastic gradients. Any other ignores it.
+        key: A PRNG key, which only the gradient of a recipe with stochastic gradients needs.
+
+    Returns:
+        The product, with the shape, dtype and sharding that `jax.lax.dot_general` would give.
 
     >>> x, w = jnp.array([[1.0, 0.3]]), jnp.array([[1.0], [1.0]])
     >>> jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="mxfp8")

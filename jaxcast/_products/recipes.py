@@ -22,6 +22,9 @@ class Recipe:
         stochastic_gradients: Whether gradients round stochastically, under "up" scales.
         hadamard: Whether to mix both operands of the weights' gradient first, to spread outliers.
 
+    Returns:
+        A hashable recipe, for the `recipe` of `dot_general`, `simulate` and the other passes.
+
     >>> recipe = jaxcast.Recipe(None, "float4_e2m1fn", None)
     >>> x, w = jnp.ones((1, 2)), jnp.array([[0.6], [2.2]])
     >>> jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=recipe)
