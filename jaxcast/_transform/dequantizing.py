@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,7 +18,7 @@ from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import PAIRWISE, Kind
 from jaxcast._products.layer import under_recipe
 from jaxcast._products.operations import Operation, operation_of
-from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.quantized import Quantized, without_float6_constant
 from jaxcast._transform.choosing import check_function, warn
 from jaxcast._transform.driver.driver import Input, rewritten
 from jaxcast._transform.narrow import Narrow
@@ -45,6 +48,7 @@ def dequantizing(
 
     Args:
         fn: A pure function. Its `Quantized` arguments have no gradient, and the others do.
+            It may hold `Quantized` weights itself, if it is a pytree or a `functools.partial`.
         recipe: For the other operand of each product with a `Quantized`, as for `simulate`.
         key: For a recipe with stochastic gradients.
 
@@ -59,12 +63,51 @@ def dequantizing(
     """
     check_function("dequantizing", fn)
     recipes = None if recipe is None else checked_recipes(recipe)
-    return rewritten(
-        fn,
+    holder = _as_pytree(fn)
+    holds_weights = any(map(_is_quantized, jax.tree.leaves(holder, _is_quantized)))
+    run = rewritten(
+        operator.call if holds_weights else fn,
         lambda inputs: _Dequantize(inputs, recipes),
         raw_key(recipes, key),
         takes_quantized=True,
     )
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> _Result:
+        args = (holder, *args) if holds_weights else args
+        args, kwargs = jax.tree.map(_safe_to_pass_on, (args, kwargs), is_leaf=_is_quantized)
+        try:
+            return run(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if "Quantized" in str(error):
+                error.add_note(_ONLY_ARGUMENTS)
+            raise
+
+    return call
+
+
+_ONLY_ARGUMENTS = (
+    "dequantizing sees only the Quantized values among the function's arguments. If the function "
+    "closes over its weights, pass them as an argument instead."
+)
+
+
+def _is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
+def _safe_to_pass_on(leaf: Any) -> Any:
+    return without_float6_constant(leaf) if _is_quantized(leaf) else leaf
+
+
+def _as_pytree(fn: Callable[..., Any]) -> Any:
+    """The same function, with the values that it is bound to as its leaves."""
+    if isinstance(fn, functools.partial):
+        parts = _as_pytree(fn.func), *fn.args
+        return jax.tree_util.Partial(operator.call, *parts, **fn.keywords)
+    if isinstance(fn, types.MethodType):
+        return jax.tree_util.Partial(fn.__func__, fn.__self__)
+    return fn
 
 
 class _Dequantize(KeyedPass):

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast._cast.astype import astype
+from jaxcast._compat import jaxprs
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._scaled import moves
 from jaxcast._scaled.quantize import dequantize
@@ -23,6 +24,13 @@ def indexable_rank(q: Quantized) -> int:
     """How many leading axes `q[index]` takes."""
     block = parse_scaled(q.format).block
     return q.ndim if block is None else q.ndim + q.axis + 1 - int(np.size(block))
+
+
+def entries(q: Quantized, index: Sequence[Array]) -> Quantized:
+    """`q[index]`, for an index that may change from one iteration of a loop to the next."""
+    # To index narrow data XLA widens it, and would do that to all of it, before the loop.
+    q, index = lax.optimization_barrier((q, index))
+    return q[tuple(index)]
 
 
 def _static(**options: Any) -> Any:
@@ -63,7 +71,7 @@ class Narrow(Carried):
 
     def _shown(self) -> tuple[Quantized, list[int]]:
         """What the view shows, and the order of its axes. Those that are not shown have size 1."""
-        q = self.whole if self.index is None else self.whole[self.index]
+        q = self.whole if self.index is None else entries(self.whole, [self.index])
         order = [axis for axis in self.axes if axis is not None]
         return q, order + [axis for axis in range(q.ndim) if axis not in order]
 
@@ -113,11 +121,22 @@ class Narrow(Carried):
     def leaving_body(self) -> Array:
         return self.array()
 
+    def sharded_as(self, sharding: jax.NamedSharding) -> Any:
+        """Moves the narrow parts, so that a weight also travels between devices narrow."""
+        q, spec = self.copied(), sharding.spec
+        if q is None or spec.reduced or spec.unreduced or jax.P.UNCONSTRAINED in tuple(spec):
+            return jaxprs.sharded_as(self.array(), sharding)
+
+        def moved(part: Array, spec: Any) -> Array:
+            return jaxprs.sharded_as(part, sharding.update(spec=spec))
+
+        return self.holding(jax.tree.map(moved, q, _specs_of_parts(q, spec, sharding.mesh)))
+
     def entering_shards(self, spec: Any, mesh: Any) -> tuple[Any, Any]:
         q = self.copied()
-        specs = q and _specs_of_parts(q, spec, mesh)
-        if q is None or specs is None:
+        if q is None or _has_straddling_blocks(q, spec, mesh):
             return self.array(), spec
+        specs = _specs_of_parts(q, spec, mesh)
         if mesh.explicit_axes:
             shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
             q = jax.sharding.reshard(q, shardings)
@@ -126,12 +145,16 @@ class Narrow(Carried):
         return value, dataclasses.replace(value, whole=specs)
 
 
-def _specs_of_parts(q: Quantized, spec: Any, mesh: Any) -> Quantized | None:
-    """How to split each part, or None if a block would straddle two shards."""
+def _has_straddling_blocks(q: Quantized, spec: Any, mesh: Any) -> bool:
+    """Whether an axis with several blocks is split inside one of them."""
     names = (*spec, *[None] * (q.ndim - len(spec)))
     blocks = blocks_in(q)
     of_scales, counts = blocks.spec_of_scales(q.shape, spec, mesh), blocks.counts(q.shape)
-    if any(a != b and count > 1 for a, b, count in zip(names, of_scales, counts, strict=True)):
-        return None
+    return any(a != b and count > 1 for a, b, count in zip(names, of_scales, counts, strict=True))
+
+
+def _specs_of_parts(q: Quantized, spec: Any, mesh: Any) -> Quantized:
+    """How to split each part, if the elements are split by `spec`."""
+    of_scales = blocks_in(q).spec_of_scales(q.shape, spec, mesh)
     leaves, structure = jax.tree.flatten(q)
     return jax.tree.unflatten(structure, [spec, *(jax.P(*of_scales[: x.ndim]) for x in leaves[1:])])

@@ -8,10 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import is_real_float
 from jaxcast._cast.request import Request
 from jaxcast._cast.scope import own_code
@@ -19,7 +21,8 @@ from jaxcast._formats.formats import format_of
 from jaxcast._jaxprs.nodes import Node
 from jaxcast._jaxprs.primitives import IDENTITIES
 from jaxcast._scaled import moves
-from jaxcast._transform.narrow import Narrow, indexable_rank
+from jaxcast._transform.narrow import Narrow, entries, indexable_rank
+from jaxcast._transform.rewriter.passes import as_array, as_arrays
 
 #: Gives the results of a node whose first operand is narrow, or None if they cannot stay narrow.
 _Move = Callable[[Node, Narrow, list[Any]], Sequence[Any]]
@@ -52,6 +55,10 @@ def _cast(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
 def _on_the_elements(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
     q = x.copied()
     return [x.holding(q and dataclasses.replace(q, data=node.bind([q.data])[0]))]
+
+
+def _reshard(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    return [x.sharded_as(node.result_types[0].sharding)]
 
 
 def _transpose(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
@@ -103,14 +110,19 @@ def _indexed(x: Narrow, index: Sequence[Array], shape: Sequence[int]) -> Narrow 
     q = x.copied()
     if q is None or len(index) > indexable_rank(q):
         return None
-    picked = x.holding(q[tuple(index)])
+    picked = x.holding(entries(q, index))
     return picked and picked.reshaped(shape)
+
+
+def _clamped(index: Array, highest: int) -> Array:
+    """As XLA treats an index. Its own dtype may not hold `highest`, nor int32 its value."""
+    return jnp.clip(astype(index, np.int32, overflow="saturate"), 0, highest)
 
 
 def _dynamic_slice(node: Node, x: Narrow, starts: list[Any]) -> Sequence[Any]:
     sizes = node.params["slice_sizes"]
     count = _count_indexed(sizes, x.shape)
-    starts = [jnp.clip(starts[i].astype(np.int32), 0, x.shape[i] - sizes[i]) for i in range(count)]
+    starts = [_clamped(starts[i], x.shape[i] - sizes[i]) for i in range(count)]
     if count == 1 and sizes[0] == 1 and (row := x.at(starts[0])):
         return [_as_lookup(row.reshaped(sizes), sizes)]
     ranges = [start + jnp.arange(size) for start, size in zip(starts, sizes, strict=False)]
@@ -123,27 +135,45 @@ def _as_lookup(x: Narrow | None, slice_sizes: Sequence[int]) -> Narrow | None:
 
 def _gather(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
     """The gathers that `q[index]` can do: one entry of each leading axis, and all of the others."""
-    (indices,), params, result = rest, node.params, node.result_types[0]
-    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
-    batch_rank, count = indices.ndim - 1, _count_indexed(sizes, x.shape)
-    is_plain = not numbers.operand_batching_dims and not any(result.sharding.spec)
-    is_in_order = numbers.offset_dims == tuple(range(batch_rank, result.ndim))
+    (indices,), result = as_arrays(rest), node.result_types[0]
+    numbers, sizes = node.params["dimension_numbers"], node.params["slice_sizes"]
+    count = _count_indexed(sizes, x.shape)
+    is_in_order = numbers.offset_dims == tuple(range(indices.ndim - 1, result.ndim))
     is_by_entry = all(sizes[i] == 1 and i in numbers.start_index_map for i in range(count))
-    if not (count and is_plain and is_in_order and is_by_entry):
+    if numbers.operand_batching_dims or not (count and is_in_order and is_by_entry):
         return [None]
-    columns = (indices[..., numbers.start_index_map.index(axis)] for axis in range(count))
+    if not any(any(aval.sharding.spec) for aval in (*node.operand_types, result)):
+        return [_gathered(node, x, indices)]
+
+    # Explicit sharding cannot say where each part's entries go, so the compiler decides that.
+    def gathered_wide(x: Narrow, indices: Array) -> Array:
+        picked = _gathered(node, x, indices)
+        if picked is None:
+            return lax.gather(x.array(), indices, **node.params)
+        return as_array(picked)
+
+    axes = result.sharding.mesh.explicit_axes
+    automatic = jax.sharding.auto_axes(gathered_wide, axes=axes, out_sharding=result.sharding)
+    return [automatic(x, indices)]
+
+
+def _gathered(node: Node, x: Narrow, indices: Array) -> Narrow | Array | None:
+    params, result = node.params, node.result_types[0]
+    axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
     index = [
-        jnp.clip(column, 0, length - 1) for column, length in zip(columns, x.shape, strict=False)
+        _clamped(indices[..., axes.index(axis)], x.shape[axis] - 1)
+        for axis in range(_count_indexed(sizes, x.shape))
     ]
     picked = _as_lookup(_indexed(x, index, result.shape), sizes)
     if picked is None or params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-        return [picked]
+        return picked
     # `jnp.take` fills in for an index that is out of range, so only what it picks is widened.
-    highest = np.array([x.shape[axis] - sizes[axis] for axis in numbers.start_index_map])
+    highest = np.array([x.shape[axis] - sizes[axis] for axis in axes], np.int32, ndmin=indices.ndim)
+    indices = astype(indices, np.int32, overflow="saturate")
     is_inside = ((indices >= 0) & (indices <= highest)).all(-1)
-    is_inside = lax.broadcast_in_dim(is_inside, result.shape, range(batch_rank))
+    is_inside = lax.broadcast_in_dim(is_inside, result.shape, range(indices.ndim - 1))
     fill = np.nan if params["fill_value"] is None else params["fill_value"]
-    return [jnp.where(is_inside, picked.array(), jnp.asarray(fill, result.dtype))]
+    return jnp.where(is_inside, picked.array(), jnp.asarray(fill, result.dtype))
 
 
 _MOVES: dict[str, _Move] = {
@@ -152,6 +182,7 @@ _MOVES: dict[str, _Move] = {
     **dict.fromkeys(("pvary", "sharding_constraint"), _on_the_elements),
     **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim"), _reshape),
     **dict.fromkeys(("split", "unstack"), _split),
+    "reshard": _reshard,
     "transpose": _transpose,
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,

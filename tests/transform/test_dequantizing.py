@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import cpu_mesh, normal
+from helpers import NAMES, cpu_mesh, normal
 from jax import lax
 
 import jaxcast
@@ -126,6 +126,29 @@ def test_an_embedding_that_is_also_the_output_layer(lookup, widened):
     assert max(map(np.prod, widened)) <= 3 * 32
 
 
+@pytest.mark.parametrize("index", [np.uint8(255), np.int8(-3), np.uint32(2**31 + 5)], ids=str)
+def test_an_index_of_any_dtype_is_clamped_as_xla_does(index):
+    def lookups(table, index):
+        numbers = lax.GatherDimensionNumbers((0,), (0,), (0,))
+        rows = [
+            lax.gather(table, index[None], numbers, (1, 32), mode=it) for it in ("clip", "fill")
+        ]
+        return jnp.stack(rows), lax.dynamic_slice(table, (index, 0 * index), (2, 32))
+
+    assert_as_dense(lookups, quantize(normal(300, 32), FORMATS["int8"]), index)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "zero points", "fp8"])
+def test_a_loop_that_looks_up_rows_does_not_widen_the_table(format):
+    table = jax.eval_shape(lambda: quantize(jnp.ones((4096, 256)), FORMATS[format]))
+
+    def function(table, tokens):
+        return lax.map(lambda i: jnp.sin(table[i]) + jnp.sin(table[i[None] + 1]), tokens)
+
+    compiled = jax.jit(dequantizing(function)).lower(table, TOKENS[0]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10
+
+
 def test_casts_and_16_bit_models(widened):
     def function(w, x):
         return x.astype("bfloat16") @ w[0].astype("bfloat16").T
@@ -173,6 +196,29 @@ def test_sharded(axis_type, widened):
     assert widened == []
 
 
+def test_an_explicitly_sharded_embedding_widens_only_its_rows(widened):
+    def function(table, tokens):
+        rows = [table.at[tokens].get(out_sharding=spec) for spec in (jax.P("a"), jax.P())]
+        return [it @ table.T for it in rows]
+
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        table = quantize(normal(128, 32), "nvfp4").to_device(jax.P("b"))
+        assert_as_dense(function, table, jax.device_put(np.int32([1, 100]), jax.P("a")))
+    assert set(widened) == {(2, 32)}
+
+
+def test_a_weight_is_resharded_narrow(widened):
+    def function(x, w):
+        return lax.scan(lambda x, w: (layer(x, jax.sharding.reshard(w, jax.P())), None), x, w)[
+            0
+        ].sum()
+
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        x, w = jax.device_put(normal(4, 32), jax.P("a")), stack().to_device(jax.P(None, None, "a"))
+        assert_as_dense(function, x, w, transform=jax.value_and_grad)
+    assert widened == []
+
+
 def test_a_block_that_straddles_two_shards_of_a_shard_map():
     specs = {"in_specs": jax.P(None, None, ("a", "b")), "out_specs": jax.P(None, None, ("a", "b"))}
     assert_as_dense(jax.shard_map(jnp.sin, mesh=cpu_mesh(), **specs), stack())
@@ -205,6 +251,35 @@ def test_one_wrapper_takes_any_format_and_dense_weights():
         np.testing.assert_allclose(function(w, X), want, atol=1e-5)
 
 
+def test_a_function_that_holds_its_weights(widened):
+    w = stack()[0]
+    want = layer(X, jaxcast.dequantize(w))
+    np.testing.assert_allclose(dequantizing(functools.partial(layer, w=w))(X), want, atol=1e-5)
+    assert widened == []
+    with pytest.raises(AttributeError, match="pass them as an argument"):
+        dequantizing(lambda x: layer(x, w))(X)
+
+
+@pytest.mark.skipif("float6_e2m3fn" not in NAMES, reason="this JAX has no 6-bit floats")
+def test_6_bit_weights_that_a_jit_closes_over():
+    w = quantize(normal(2, 4, 32), "mxfp6_e2m3")
+    function = dequantizing(lambda w, x: lax.map(lambda w: layer(x, w), w))
+    want = function(jaxcast.dequantize(w), X)
+    np.testing.assert_allclose(jax.jit(lambda x: function(w, x))(X), want, atol=1e-5)
+
+
+def test_export_of_host_arrays_stacked_under_vmap():
+    w = jax.device_get(jax.vmap(lambda w: quantize(w, "nvfp4"))(normal(4, 32, 32) / 6))
+
+    def function(w, tokens):
+        return NARROW_ROUTES["scan"](w, w[0][tokens])[0]
+
+    tokens = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), np.int32)
+    exported = jax.export.export(jax.jit(dequantizing(function)))(w, tokens)
+    want = function(jaxcast.dequantize(w), TOKENS)
+    np.testing.assert_allclose(exported.call(w, TOKENS), want, atol=1e-5)
+
+
 def test_autocast_leaves_its_products():
     function = jaxcast.autocast(dequantizing(lambda w, x: layer(x, w[0]) @ x.T))
     nodes = Body(jax.make_jaxpr(function)(stack(), X)).walk()
@@ -228,9 +303,30 @@ def test_flax_linen(widened):
     assert widened == [(1, 3, 32)]
 
 
+def test_flax_linen_under_scan_in_bfloat16(widened):
+    nn = pytest.importorskip("flax.linen")
+
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.MultiHeadAttention(2, dtype=jnp.bfloat16)(x), None
+
+    options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
+    model, x = nn.scan(nn.remat(Block), **options)(), X.astype("bfloat16")
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x, None)
+    params = jax.tree.map(lambda it: normal(*it.shape) / 6, shapes)
+    is_kernel = jax.tree.map(lambda it: it.ndim == 4, params)
+    small = jaxcast.tree.quantize(params, FORMATS["int8"], axis=1, mask=is_kernel)
+    assert_as_dense(lambda params, x: model.apply(params, x, None)[0], small, x, tolerance=3e-2)
+    assert widened == []
+
+
 def test_flax_nnx(nnx, widened):
     small = jaxcast.tree.quantize(nnx.Linear(32, 8, rngs=nnx.Rngs(0)), "mxfp4", axis=-2)
     assert_as_dense(lambda model, x: model(x), small, X)
+    want = jaxcast.tree.dequantize(small)(X)
+    for function in (small, small.__call__):
+        np.testing.assert_allclose(dequantizing(function)(X), want, atol=1e-5)
     assert widened == []
 
 
@@ -239,4 +335,5 @@ def test_equinox(widened):
     small = jaxcast.tree.quantize(eqx.nn.MLP(32, 3, 32, 1, key=jax.random.key(0)), "mxfp4", axis=-1)
     got = dequantizing(lambda model, x: jax.vmap(model)(x))(small, X)
     np.testing.assert_allclose(got, jax.vmap(jaxcast.tree.dequantize(small))(X), atol=1e-5)
+    np.testing.assert_allclose(dequantizing(small)(X[0]), got[0], atol=1e-5)
     assert widened == []
