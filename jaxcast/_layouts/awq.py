@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._layouts.layout import FLOAT_SCALES, Config, Layout, Parts
+from jaxcast._layouts.layout import FLOAT_SCALES, Config, Layout, Parts, group_size_in
 from jaxcast._scaled.quantized import Quantized
 
 #: The column that each nibble of a word holds, from the lowest up.
@@ -22,12 +22,11 @@ def layout(config: Config) -> Layout:
     if version != "gemm":
         raise ValueError(f"it has AWQ's version {version!r}, and jaxcast reads only 'gemm'.")
     # Early releases of AutoAWQ have other names for these two.
-    config = {"bits": config.get("w_bit", 4), "group_size": config.get("q_group_size")} | config
+    early_names = {"w_bit": "bits", "q_group_size": "group_size"}
+    config = {"bits": 4} | {early_names.get(key, key): value for key, value in config.items()}
     if config["bits"] != 4:
         raise ValueError(f"it has {config['bits']!r} bits, and jaxcast reads AWQ's 4 bits only.")
-    if config["group_size"] is None:
-        raise KeyError("group_size")
-    read = functools.partial(_read, group_size=config["group_size"])
+    read = functools.partial(_read, group_size=group_size_in(config))
     return Layout(codes=(".qweight",), scales=(".scales",), others=(".qzeros",), read=read)
 
 

@@ -9,7 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._layouts.layout import FLOAT_SCALES, Config, Layout, Parts, check_order, module_of
+from jaxcast._layouts.layout import (
+    FLOAT_SCALES,
+    Config,
+    Layout,
+    Parts,
+    check_order,
+    group_size_in,
+    module_of,
+)
 from jaxcast._layouts.packing import unpack_words
 from jaxcast._scaled.quantized import Quantized
 
@@ -36,7 +44,7 @@ def _settings(config: Config, module: str) -> Config:
 
 def _read(parts: Parts, config: Config) -> Quantized:
     settings = _settings(config, module_of(parts.name))
-    bits, group_size = settings["bits"], settings["group_size"]
+    bits, group_size = settings["bits"], group_size_in(settings)
     if bits not in (2, 4, 8):
         raise ValueError(f"a Quantized cannot hold GPTQ with {bits!r} bits, only 2, 4 or 8.")
     scale = np.ascontiguousarray(parts.take(".scales", *FLOAT_SCALES).T)

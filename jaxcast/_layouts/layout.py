@@ -29,6 +29,13 @@ def module_of(weight: str) -> str:
     return weight.removesuffix(".weight")
 
 
+def group_size_in(settings: Config) -> int:
+    size = settings["group_size"]
+    if type(size) is not int or not (size > 0 or size == -1):
+        raise ValueError(f"its group_size must be a positive integer or -1, not {size!r}.")
+    return size
+
+
 def check_order(groups: NDArray[Any] | None, group_size: int, is_said_reordered: bool) -> None:
     """Checks a "g_idx", which gives each column's group. Without one, the label has to decide."""
     if group_size == -1:

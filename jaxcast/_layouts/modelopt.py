@@ -6,14 +6,13 @@ import functools
 
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._layouts import fp8
-from jaxcast._layouts.layout import E4M3, FP4, Config, Layout, Parts, module_of
+from jaxcast._layouts.layout import E4M3, FP4, Config, Layout, Parts, group_size_in, module_of
 from jaxcast._layouts.packing import unpack
 from jaxcast._scaled.quantized import Quantized
 
 _ALGORITHMS = (
     "NVFP4",
     "W4A16_NVFP4",
-    "W4A8_NVFP4_FP8",
     "FP8",
     "FP8_PER_CHANNEL_PER_TOKEN",
     "FP8_PB_WO",
@@ -55,12 +54,12 @@ def _read(parts: Parts, config: Config) -> Quantized:
     scale_ending = parts.first(("_scale", *fp8.SCALES))
     scale = parts.peek(scale_ending)
     if scale.dtype == E4M3:
-        return _read_nvfp4(parts, scale_ending, settings.get("group_size") or 16)
+        return _read_nvfp4(parts, scale_ending, group_size_in({"group_size": 16} | settings))
     if len(scale.shape) == 4 and scale.shape[1::2] == (1, 1):
         # Blocks of fp8 have their scales in the shape [rows, 1, columns, 1].
         parts.stored[scale_ending] = scale._replace(shape=scale.shape[::2])
     if settings["quant_algo"].upper() == "FP8_PB_WO":
-        return fp8.read(parts, [settings.get("group_size") or 128] * 2)
+        return fp8.read(parts, [group_size_in({"group_size": 128} | settings)] * 2)
     return fp8.read(parts, config.get("weight_block_size"))
 
 

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._layouts import awq, codes, compressed, fp8, gpt_oss, gptq, modelopt
 from jaxcast._layouts.compressed import reading
 from jaxcast._layouts.files import Readers, Stored
 from jaxcast._layouts.folders import Description
 from jaxcast._layouts.layout import Config, Layout, Parts, part_name
-from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.quantized import Quantized, value_dtype
 
 #: By the configuration's `quant_method`.
 LAYOUTS: dict[str, Callable[[Config], Layout]] = {
@@ -97,8 +99,7 @@ def _read(
     layout: Layout, name: str, stored: dict[str, Stored], dtype: Any, where: Path
 ) -> Quantized:
     try:
-        dense_dtype = parse_dtype(str(dtype or "bfloat16").removeprefix("torch."))
-        parts = Parts(name, dense_dtype, dict(stored))
+        parts = Parts(name, _dense_dtype(dtype), dict(stored))
         weight = layout.read(parts)
         if parts.stored:
             extra = part_name(name, next(iter(parts.stored)))
@@ -106,6 +107,17 @@ def _read(
     except _MALFORMED as error:
         raise ValueError(f"Cannot load {name} from {where}: {_cause(error)} {_RAW}") from None
     return weight
+
+
+def _dense_dtype(spelling: Any) -> np.dtype[Any]:
+    if spelling in (None, "auto"):
+        spelling = "bfloat16"
+    try:
+        return value_dtype(parse_dtype(str(spelling).removeprefix("torch.")))
+    except TypeError:
+        raise ValueError(
+            f"the dtype in its config.json must be a float such as bfloat16, not {spelling!r}."
+        ) from None
 
 
 def _cause(error: Exception) -> str:

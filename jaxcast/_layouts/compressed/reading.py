@@ -18,6 +18,7 @@ from jaxcast._layouts.layout import (
     Layout,
     Parts,
     check_order,
+    group_size_in,
     module_of,
 )
 from jaxcast._layouts.packing import unpack, unpack_words
@@ -116,7 +117,7 @@ def _read_weight(parts: Parts, kind: Any, weights: Config) -> Quantized:
     if groups is not None and (groups == -1).all():
         groups = None  # the library fills it with -1 until it has an order
     is_said_reordered = weights.get("actorder") in ("group", "dynamic", True)
-    check_order(groups, block if isinstance(block, int) else -1, is_said_reordered)
+    check_order(groups, -1 if block is None else np.ravel(block)[-1], is_said_reordered)
 
     data = _elements(parts, bits, weights.get("type", "int"))
     if block is None and scale.size == 1:
@@ -142,11 +143,11 @@ def _block(weights: Config, scale: NDArray[Any]) -> Any:
     strategy = weights.get("strategy")
     if strategy is None:
         # The library infers the strategy from the group's size, and takes none for "tensor".
-        if weights.get("group_size") is None and scale.size > 1:
+        strategy = "tensor" if weights.get("group_size") is None else "group"
+        if strategy == "tensor" and scale.size > 1:
             raise KeyError("strategy")
-        return weights.get("group_size")
     if strategy in ("group", "tensor_group"):
-        return weights["group_size"]
+        return group_size_in(weights)
     if strategy == "block":
         sizes = weights["block_structure"]
         return [int(size) for size in sizes.split("x")] if isinstance(sizes, str) else sizes
