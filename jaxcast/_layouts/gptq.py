@@ -35,9 +35,12 @@ def layout(config: Config) -> Layout:
 
 
 def _settings(config: Config, module: str) -> Config:
-    """The first pattern of "dynamic" that matches a module may give it other settings."""
+    """The first pattern of "dynamic" that matches a module may give it other settings.
+
+    Those that start with "-:" name the dense modules, which never get here.
+    """
     for pattern, changes in (config.get("dynamic") or {}).items():
-        if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), module):
+        if re.match(pattern.removeprefix("+:"), module):
             return config | changes
     return config
 

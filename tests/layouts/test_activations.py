@@ -185,6 +185,7 @@ def test_what_vllm_would_get_wrong(path, formats, activations, words):
         ({Q: "nvfp4", K: "nvfp4", GATE: "nvfp4*", "other.v_proj.weight": "nvfp4*"}, None),
         ({Q: INT4, K: ScaledFormat("int4", 32, scale="bfloat16"), GATE: "mxfp4"}, None),
         ({Q: FP8, K: FP8} | INPUT_SCALES, FP8),
+        ({V: ScaledFormat(E4M3, (4, 4))}, ScaledFormat(E4M3, 4)),
         ({Q: FP8_BLOCKS, K: FP8_BLOCKS, EXPERT: FP8_BLOCKS}, FP8_GROUPS),
         ({EXPERT: FP8_ROWS, OTHER_EXPERT: FP8_ROWS, "l.shared_experts.w2.weight": FP8}, FP8_ROWS),
     ],

@@ -97,7 +97,7 @@ def test_gptqmodel_subtracts_from_whole_words(tmp_path):
 
 def test_gptq_with_other_settings_for_some_modules(tmp_path):
     tensors, exact = gptq(8, 16)
-    changes = {"-:.*gate": {}, "+:n": {"bits": 2}, "+:m$": {"bits": 8, "group_size": 16}}
+    changes = {"-:.*gate": {}, "+:$": {"bits": 2}, "+:m$": {"bits": 8, "group_size": 16}}
     assert_loads(write_model(tmp_path, tensors, GPTQ | {"dynamic": changes}), exact, 8, 16)
 
 
@@ -107,6 +107,7 @@ def test_gptq_with_other_settings_for_some_modules(tmp_path):
         (awq, "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}, None),
         (gptq, "quantize_config.json", without(GPTQ, "quant_method"), None),
         (lambda: gptq(4, 32, words), "quantize_config.json", {"format": "gptq_v2"}, GPTQ),
+        (gptq, "quantize_config.json", {"group_size": 16}, GPTQ),
     ],
 )
 def test_settings_in_a_file_of_their_own(tmp_path, make, file, settings, config):

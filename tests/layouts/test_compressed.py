@@ -192,3 +192,25 @@ def test_mxfp6(tmp_path):
     else:
         with pytest.raises(ValueError, match=r"m\.weight.*needs jax 0\.12\.2"):
             load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"m.weight_shape": np.int64([3, 64])}, r"\(4, 64\), but weight_shape is \(3, 64\)"),
+        ({"m.weight_zero_point": np.full((4, 1), 8, "int8")}, "zero points do not suit int4"),
+    ],
+)
+def test_parts_that_disagree(tmp_path, changes, words):
+    parts = {
+        "_packed": drawn(4, 8, dtype="int32"),
+        "_scale": SCALE,
+        "_shape": np.int64([4, 64]),
+        "_zero_point": np.full((4, 1), 7, "int8"),
+    }
+    tensors = {f"m.weight{ending}": x for ending, x in parts.items()}
+    weights = {"num_bits": 4, "type": "int", "strategy": "channel", "symmetric": False}
+    config = config_of((["Linear"], weights), format="pack-quantized")
+    assert (load(write_model(tmp_path, tensors, config))["m.weight"].zero_point == 7).all()
+    with pytest.raises(ValueError, match=words):
+        load(write_model(tmp_path, tensors | changes, config))

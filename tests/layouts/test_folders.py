@@ -135,6 +135,12 @@ def test_raw_needs_no_config(folder):
     assert_identical(load(folder, raw=True), read_file(folder.parent / "whole")[0])
 
 
+def test_raw_checks_the_index_too(folder):
+    replacing(INDEX, '"bias"', '"gain"')(folder)
+    with pytest.raises(ValueError, match="lacks gain"):
+        load(folder, raw=True)
+
+
 def test_one_shard_alone_lacks_parts(folder):
     with pytest.raises(ValueError, match=r"m\d\.weight.* is missing"):
         load(folder / SHARD)
