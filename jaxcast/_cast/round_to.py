@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -74,11 +74,6 @@ def round_to(
     if grad == "clip" and _compat.is_traced(source.data):
         source = source._replace(data=_clip_derivative(reduced.as_varying(source.data), grid))
     return run(request, source, key, random_bits)
-
-
-def grid_of(format: Any, taker: str = "round_to takes") -> Format:
-    """An earlier name for `parse_format`."""
-    return format_named(parse_format(format, taker))  # type: ignore[arg-type]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

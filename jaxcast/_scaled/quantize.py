@@ -24,7 +24,7 @@ from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, element_of, scale_of, storable
 from jaxcast._scaled.blocks import Shape, at_rank, shard_count
 from jaxcast._scaled.quantized import Quantized, blocks_in, without_float6_constant
-from jaxcast._scaled.request import ScaledRequest, ScaleRounding, checked_arguments, checked_rule  # noqa: F401
+from jaxcast._scaled.request import ScaledRequest, ScaleRounding, checked_arguments
 from jaxcast._scaled.scales import Scales
 from jaxcast._scaled.stages import DequantizeStage, FakeQuantizeStage, packed, run_stage, unpacked
 
