@@ -1,4 +1,4 @@
-"""Audits, hardens and simulates MiniLM, a real model in plain JAX that knows nothing of jaxcast."""
+"""Runs jaxcast's passes over MiniLM, a real model in plain JAX that knows nothing of jaxcast."""
 
 from __future__ import annotations
 
@@ -67,6 +67,8 @@ def errors(weights: dict[str, Any], tokens: np.ndarray) -> tuple[dict[str, float
     results = {
         "float16": audited,
         "float16, hardened": jaxcast.harden(in_float16, overflow="saturate")(weights, tokens),
+        "autocast, bfloat16": jaxcast.autocast(embed)(weights, tokens),
+        "autocast, float16": jaxcast.autocast(embed, "float16")(weights, tokens),
         **{recipe: simulated(recipe)(weights, tokens) for recipe in ("mxfp8", "nvfp4")},
     }
     exact = jax.jit(embed)(weights, tokens)

@@ -1,4 +1,4 @@
-"""Trains a small transformer on Python's standard library, in each recipe and with narrow state."""
+"""Trains a small transformer on Python's standard library, in each kind of low precision."""
 
 from __future__ import annotations
 
@@ -28,10 +28,14 @@ class Setup:
     recipe: str | jaxcast.Recipe | None = None
     weights: str = "float32"
     state: str | None = None  # for `low_precision`; without it, Optax keeps the weights' dtype
+    autocast: str | None = None  # the dtype of the products that have no recipe
 
 
 SETUPS = {
     "float32": Setup(),
+    "autocast_bf16": Setup(autocast="bfloat16"),
+    "autocast_f16": Setup(autocast="float16"),
+    "autocast_fp8": Setup("fp8", autocast="bfloat16"),  # fp8 layers, and 16-bit attention
     **{name: Setup(name) for name in ("int8", "fp8", "fp8_blockwise", "mxfp8", "nvfp4")},
     "nvfp4_nearest": Setup(jaxcast.Recipe("nvfp4", TILES, "nvfp4", hadamard=True)),
     "bf16_state": Setup(None, "bfloat16", "bfloat16"),
@@ -44,8 +48,8 @@ SETUPS = {
 def corpus() -> tuple[np.ndarray, np.ndarray]:
     """Bytes to train on, and those of other modules to judge by."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    parts = [file for file in files if file not in files[::8]], files[::8]
-    train, held_out = (b"".join(file.read_bytes() for file in part) for part in parts)
+    held_out = b"".join(file.read_bytes() for file in files[::8])
+    train = b"".join(file.read_bytes() for file in files if file not in files[::8])
     return np.frombuffer(train, np.uint8), np.frombuffer(held_out, np.uint8)
 
 
@@ -67,12 +71,13 @@ def initial(key: Array) -> dict[str, Any]:
 
 
 def loss(params: dict[str, Any], tokens: Array, key: Array, recipe: Any) -> Array:
-    """In nats a byte. As in published recipes, the tables, attention and head stay in float32."""
+    """In nats a byte. As in published runs, the tables, attention and head have no recipe."""
     params = jaxcast.tree.astype(params, jnp.float32)
     norm = functools.partial(jax.nn.standardize, epsilon=1e-5)
 
     def layer(x: Array, item: tuple[dict[str, Array], Array]) -> tuple[Array, None]:
-        weights, keys = item[0], dict(zip(item[0], jax.random.split(item[1], 4), strict=True))
+        weights, layer_key = item
+        keys = dict(zip(weights, jax.random.split(layer_key, 4), strict=True))
 
         def linear(x: Array, name: str) -> Array:
             numbers = ((2,), (0,)), ((), ())
@@ -88,8 +93,17 @@ def loss(params: dict[str, Any], tokens: Array, key: Array, recipe: Any) -> Arra
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
+def loss_of(setup: Setup) -> Callable[[dict[str, Any], Array, Array], Array]:
+    model = functools.partial(loss, recipe=setup.recipe)
+    if setup.autocast is None:
+        return model
+    # `where` keeps the logits in float32.
+    return jaxcast.autocast(model, setup.autocast, where=lambda site: "head" not in site.weight)
+
+
 def trainer(setup: Setup, steps: int) -> Callable[[int], tuple[np.ndarray, float, float]]:
     """A function from a seed to the training losses, the held-out loss, and bytes a parameter."""
+    model = loss_of(setup)
 
     @jax.jit
     def run(key: Array, training: Array, held_out: Array) -> tuple[Array, Array, Any]:
@@ -101,14 +115,14 @@ def trainer(setup: Setup, steps: int) -> Callable[[int], tuple[np.ndarray, float
 
         def step(carry: Any, item: Any) -> tuple[Any, Array]:
             params, state = carry
-            value, grads = jax.value_and_grad(loss)(params, *item, setup.recipe)
+            value, grads = jax.value_and_grad(model)(params, *item)
             updates, state = optimizer.update(grads, state, params)
             return (optax.apply_updates(params, updates), state), value
 
         params = jaxcast.tree.astype(initial(start_key), setup.weights)
         items = training, jax.random.split(step_key, steps)
         (params, state), curve = lax.scan(step, (params, optimizer.init(params)), items)
-        final = lax.map(lambda tokens: loss(params, tokens, step_key, setup.recipe), held_out)
+        final = lax.map(lambda tokens: model(params, tokens, step_key), held_out)
         return curve, final.mean(), (params, state)
 
     def train(seed: int) -> tuple[np.ndarray, float, float]:
@@ -127,9 +141,10 @@ def plot(curves: dict[str, np.ndarray], path: str) -> None:
     first = next(iter(curves))
     window = np.ones(1 + len(curves[first]) // 16)
     for name, curve in curves.items():
+        style = "--" if "nearest" in name else ":" if "autocast" in name else "-"
         for axes, values in ((left, curve), (right, curve - curves[first])):
             smooth = np.convolve(values, window / window.size, "valid")
-            axes.plot(smooth, "--" if "nearest" in name else "-", label=name)
+            axes.plot(smooth, style, label=name)
     left.set(xlabel="step", ylabel="training loss, nats a byte")
     right.set(xlabel="step", ylabel=f"loss above that of {first}")
     left.legend()
@@ -148,7 +163,8 @@ def main() -> None:
     curves, baseline = {}, None
     print("setup          held-out loss  spread over first bytes a parameter")
     for name in tqdm(options.only, "Training", leave=False):
-        runs = map(trainer(SETUPS[name], options.steps), range(options.seeds))
+        train = trainer(SETUPS[name], options.steps)
+        runs = [train(seed) for seed in range(options.seeds)]
         losses, finals, sizes = map(np.array, zip(*runs, strict=True))
         curves[name], mean = losses.mean(0), finals.mean()
         baseline = baseline or mean

@@ -1,4 +1,4 @@
-"""A real model, which is downloaded: audited, hardened and simulated."""
+"""A real model, which is downloaded: audited, hardened, autocast and simulated."""
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ def test_minilm():
 
     errors, report = pretrained.errors(weights, tokens)
     assert max(errors["float16"], errors["float16, hardened"]) < 0.01 < errors["mxfp8"] < 0.2
+    assert 0 < errors["autocast, float16"] < errors["float16"] < errors["autocast, bfloat16"] < 0.01
     assert errors["mxfp8"] < errors["nvfp4"] < 0.6
     assert report.first_nonfinite is None and report[0].stats.underflow > 0
     assert "encoder.layer.5.output.LayerNorm" in {entry.scope for entry in report}
