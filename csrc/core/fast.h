@@ -1,4 +1,4 @@
-// Fast paths from float32 and bfloat16, for host and device. Where `Applies` says so, each takes
+// Fast paths from float32 and bfloat16, for the CUDA kernels. Where `Applies` says so, each takes
 // the bits of a float32, and returns a word whose low byte is the general cast's result. They use
 // float arithmetic only where a flushed subnormal is harmless.
 #pragma once

@@ -8,7 +8,8 @@
 #ifdef __CUDACC__
 #define JAXCAST_INLINE __host__ __device__ __forceinline__
 #else
-#define JAXCAST_INLINE inline
+// The CPU's kernels are compiled for several instruction sets, which must not share one copy.
+#define JAXCAST_INLINE inline __attribute__((always_inline))
 #endif
 
 namespace jaxcast {

@@ -1,6 +1,7 @@
 // The CPU handlers. Each checks its call, and splits the work among XLA's own threads.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <thread>
 
@@ -42,7 +43,11 @@ class XlaThreads : public Threads {
     };
     for (uint64_t i = 1; i < Min(threads, tasks); ++i) pool_.Schedule(decltype(work)(work));
     work();
-    while (progress->finished < tasks) std::this_thread::yield();
+    // A helper is at most one task behind. Giving up the core can cost milliseconds, so spin first.
+    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    while (progress->finished < tasks) {
+      if (std::chrono::steady_clock::now() > patience) std::this_thread::yield();
+    }
   }
 
  private:
@@ -120,6 +125,10 @@ ffi::Error MultiplyOnCpu(ffi::Buffer<ffi::F32> rows, ffi::AnyBuffer elements, ff
 }  // namespace jaxcast::cpu
 
 JAXCAST_EXPORT const char* jaxcast_instruction_set() { return jaxcast::cpu::kSet.name; }
+
+JAXCAST_EXPORT bool jaxcast_is_fast(const jaxcast::Cast* cast) {
+  return jaxcast::cpu::portable::IsFast(*cast);
+}
 
 JAXCAST_EXPORT XLA_FFI_Error* jaxcast_astype(XLA_FFI_CallFrame*);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxcast_astype, jaxcast::cpu::CastOnCpu,

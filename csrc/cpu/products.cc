@@ -7,19 +7,10 @@
 namespace jaxcast::cpu::JAXCAST_SET {
 namespace {
 
-// A loop that is compiled apart has all the registers to itself.
-#define JAXCAST_LOOP __attribute__((flatten, noinline))
-
 // A thread is worth waking for this many weights, times the rows.
 constexpr uint64_t kWorkPerThread = 1 << 17;
 // So many floats, of the rows or of their sums, stay in the first-level cache.
 constexpr uint64_t kCachedFloats = 4096;
-
-// The address may lie outside the array.
-void Prefetch(const uint8_t* elements, uint64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(elements) + offset),
-                     0, 2);
-}
 
 // Calls `run(first, size)` for groups of rows, whose size is a compile-time constant.
 template <class Run>

@@ -59,6 +59,11 @@ JAXCAST_DECLARE_KERNELS(portable)
 JAXCAST_DECLARE_KERNELS(avx2)
 JAXCAST_DECLARE_KERNELS(avx512)
 
+namespace portable {
+// Whether the cast has a loop of its own. That is the same in every set.
+bool IsFast(const Cast& cast);
+}  // namespace portable
+
 struct InstructionSet {
   const char* name;
   decltype(&portable::CastRange) cast_range;

@@ -24,6 +24,9 @@
 // A loop over an array of vectors must be unrolled, or the array stays in memory.
 #define JAXCAST_UNROLL _Pragma("GCC unroll 8")
 
+// A hot loop is a function of its own, with all that it calls inlined, so it has all the registers.
+#define JAXCAST_LOOP __attribute__((flatten, noinline))
+
 namespace jaxcast::cpu::JAXCAST_SET {
 
 constexpr size_t kBytes = JAXCAST_VECTOR_BYTES;
@@ -39,6 +42,11 @@ using F32 = float __attribute__((vector_size(kBytes)));
 template <class Vector>
 using Pair = std::array<Vector, 2>;
 
+// The two halves of 32-bit lanes. Of a float32, the high one is a bfloat16, rounded toward zero.
+struct Halves {
+  U16 high, low;
+};
+
 // Buffers need not be aligned.
 template <class T>
 T Load(const void* from) {
@@ -52,6 +60,12 @@ void Store(void* to, T value) {
   memcpy(to, &value, sizeof(T));
 }
 
+// The address may lie outside the array.
+inline void Prefetch(const uint8_t* array, uint64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + offset), 0,
+                     2);
+}
+
 template <class Vector, class Number>
 Vector Splat(Number number) {
   using Lane = std::remove_reference_t<decltype(Vector{}[0])>;
@@ -59,6 +73,7 @@ Vector Splat(Number number) {
 }
 
 inline F32 ToFloat(I32 x) { return __builtin_convertvector(x, F32); }
+inline I32 Truncate(F32 x) { return __builtin_convertvector(x, I32); }
 
 inline float Sum(F32 x) {
   using Quad = float __attribute__((vector_size(16)));

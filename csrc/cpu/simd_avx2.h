@@ -20,14 +20,24 @@ inline Pair<U32> Widen(U16 x) {
 }
 
 // The packing instructions work on each 16 bytes apart, and so interleave their operands.
-inline __m256i InOrder(__m256i packed) { return _mm256_permute4x64_epi64(packed, 0b11'01'10'00); }
+inline U16 InOrder(U16 x) { return U16(_mm256_permute4x64_epi64(__m256i(x), 0b11'01'10'00)); }
 
 inline U8 Narrow(U16 first, U16 second) {
-  return U8(InOrder(_mm256_packus_epi16(__m256i(first), __m256i(second))));
+  return U8(InOrder(U16(_mm256_packus_epi16(__m256i(first), __m256i(second)))));
 }
 inline U16 Narrow(U32 first, U32 second) {
-  return U16(InOrder(_mm256_packus_epi32(__m256i(first), __m256i(second))));
+  return InOrder(U16(_mm256_packus_epi32(__m256i(first), __m256i(second))));
 }
+
+inline Halves Split(Pair<U32> x) {
+  constexpr int64_t kLow = 0x0D0C090805040100, kHigh = 0x0F0E0B0A07060302;  // lists of bytes
+  const __m256i order = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
+  const __m256i first = _mm256_shuffle_epi8(__m256i(x[0]), order);
+  const __m256i second = _mm256_shuffle_epi8(__m256i(x[1]), order);
+  return {U16(_mm256_unpackhi_epi64(first, second)), U16(_mm256_unpacklo_epi64(first, second))};
+}
+
+inline U16 Excess(U16 x, U16 floor) { return U16(_mm256_subs_epu16(__m256i(x), __m256i(floor))); }
 
 inline bool Any(I16 mask) { return _mm256_movemask_epi8(__m256i(mask)) != 0; }
 

@@ -22,16 +22,26 @@ inline Pair<U32> Widen(U16 x) {
 }
 
 // The packing instructions work on each 16 bytes apart, and so interleave their operands.
-inline __m512i InOrder(__m512i packed) {
-  return _mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), packed);
+inline U16 InOrder(U16 x) {
+  return U16(_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), __m512i(x)));
 }
 
 inline U8 Narrow(U16 first, U16 second) {
-  return U8(InOrder(_mm512_packus_epi16(__m512i(first), __m512i(second))));
+  return U8(InOrder(U16(_mm512_packus_epi16(__m512i(first), __m512i(second)))));
 }
 inline U16 Narrow(U32 first, U32 second) {
-  return U16(InOrder(_mm512_packus_epi32(__m512i(first), __m512i(second))));
+  return InOrder(U16(_mm512_packus_epi32(__m512i(first), __m512i(second))));
 }
+
+inline Halves Split(Pair<U32> x) {
+  constexpr int64_t kLow = 0x0D0C090805040100, kHigh = 0x0F0E0B0A07060302;  // lists of bytes
+  const __m512i order = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
+  const __m512i first = _mm512_shuffle_epi8(__m512i(x[0]), order);
+  const __m512i second = _mm512_shuffle_epi8(__m512i(x[1]), order);
+  return {U16(_mm512_unpackhi_epi64(first, second)), U16(_mm512_unpacklo_epi64(first, second))};
+}
+
+inline U16 Excess(U16 x, U16 floor) { return U16(_mm512_subs_epu16(__m512i(x), __m512i(floor))); }
 
 inline bool Any(I16 mask) { return _mm512_movepi16_mask(__m512i(mask)) != 0; }
 

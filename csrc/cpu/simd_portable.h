@@ -30,6 +30,15 @@ inline U16 Narrow(U32 first, U32 second) {
   return __builtin_convertvector(wide, U16);
 }
 
+// Split may leave the lanes in any order that InOrder undoes.
+inline Halves Split(Pair<U32> x) {
+  return {Narrow(x[0] >> 16, x[1] >> 16), Narrow(x[0] & 0xFFFF, x[1] & 0xFFFF)};
+}
+inline U16 InOrder(U16 x) { return x; }
+
+// The difference, or 0 if that would be negative.
+inline U16 Excess(U16 x, U16 floor) { return Max(x, floor) - floor; }
+
 // Whether any lane of a comparison's result is true.
 inline bool Any(I16 mask) {
   const auto words = BitCast<std::array<uint64_t, 2>>(mask);

@@ -2,8 +2,8 @@
 
 namespace jaxcast::cpu::JAXCAST_SET {
 
-__attribute__((flatten)) void WidenToFloat32(const Format& format, const uint8_t* in,
-                                             uint64_t count, float* out) {
+JAXCAST_LOOP void WidenToFloat32(const Format& format, const uint8_t* in, uint64_t count,
+                                 void* out) {
   const uint64_t bits = format.stored_bits();
   WithSource(format, [=](const auto source) {
     for (uint64_t i = 0; i < count; i += kBytes) {
@@ -16,7 +16,8 @@ __attribute__((flatten)) void WidenToFloat32(const Format& format, const uint8_t
       }
       const Batch batch = source.Read(from);
       JAXCAST_UNROLL
-      for (size_t j = 0; j < 4; ++j) Store(out + i + j * kLanes, batch[j]);
+      for (size_t j = 0; j < 4; ++j)
+        Store(static_cast<uint8_t*>(out) + 4 * i + j * kBytes, batch[j]);
     }
   });
 }

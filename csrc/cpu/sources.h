@@ -26,6 +26,8 @@ inline U8 LoadCodes(const uint8_t* in, uint64_t bits) {
 }
 
 struct Float32Source {
+  static constexpr int kBits = 32;
+
   Batch Read(const uint8_t* in) const {
     return {Load<U32>(in), Load<U32>(in + kBytes), Load<U32>(in + 2 * kBytes),
             Load<U32>(in + 3 * kBytes)};
@@ -33,6 +35,8 @@ struct Float32Source {
 };
 
 struct Bfloat16Source {
+  static constexpr int kBits = 16;
+
   Batch Read(const uint8_t* in) const {
     const auto first = Widen(Load<U16>(in)), second = Widen(Load<U16>(in + kBytes));
     return {first[0] << 16, first[1] << 16, second[0] << 16, second[1] << 16};
@@ -155,6 +159,6 @@ bool WithSource(const Format& f, Run&& run) {
 
 // Writes `count` elements as float32, and up to a batch of other values after them. Their format
 // must have a reader. It reads no byte past the elements.
-void WidenToFloat32(const Format& format, const uint8_t* in, uint64_t count, float* out);
+void WidenToFloat32(const Format& format, const uint8_t* in, uint64_t count, void* out);
 
 }  // namespace jaxcast::cpu::JAXCAST_SET

@@ -50,6 +50,11 @@ def attributes(cast: Cast) -> dict[str, dict[str, int]]:
     }
 
 
+def members(cast: Cast) -> tuple[int, ...]:
+    """All of `attributes`, as they lie in memory."""
+    return tuple(value for struct in attributes(cast).values() for value in struct.values())
+
+
 def cast_array(x: Array, cast: Cast, bits: Array | None, partitioned: bool) -> Array:
     """Casts a real array."""
     operands = [array for array in (x, bits) if array is not None]

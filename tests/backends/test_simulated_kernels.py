@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import sanitized
-from helpers import NAMES, documented_bits, hard, pack, unpack
+from helpers import NAMES, NEWER, documented_bits, hard, pack, unpack
 from ptx import machine
 
 from jaxcast import reference
@@ -47,7 +47,9 @@ def simulator(pytestconfig):
     plan = subprocess.run(["nvcc", "--dryrun", "-c", "none.cu"], capture_output=True, text=True)
     (headers,) = re.findall(r'^#\$ INCLUDES="-I(.*?)"', plan.stderr, re.MULTILINE)
     options = "-rdynamic", "-isystem", headers
-    program = sanitized.program(pytestconfig, "simulate.cc", ["casts.cc"], *options)
+    program = sanitized.program(
+        pytestconfig, "simulate.cc", ["casts.cc", "general_cast.cc", "sources.cc"], *options
+    )
 
     def run(jobs):
         """Its output, and each job's random words and right result."""
@@ -114,10 +116,8 @@ def serialize(job):
         bits = np.hstack(
             [documented_bits(key, np.arange(job.skipped, row_size)) for key in job.keys]
         )
-    header = [
-        value for struct in custom_call.attributes(cast).values() for value in struct.values()
-    ]
-    header += [job.engine, job.skipped, x.size, *job.offsets, words.size, row_size]
+    header = [*custom_call.members(cast), job.engine, job.skipped, x.size, *job.offsets]
+    header += [words.size, row_size]
     want = reference.astype(x, job.target, **samples.with_bits(job.mode, bits))
     return np.array(header, np.uint64).tobytes() + pack(x) + words.tobytes(), words, want
 
@@ -144,9 +144,25 @@ def test_fast_paths_and_hardware_conversions(source, simulate):
     simulate(jobs)
 
 
+@pytest.mark.parametrize("engine", [PORTABLE, AVX2, AVX512])
+@pytest.mark.parametrize("source", ["float32", "bfloat16", "float16", "int32"])
+@pytest.mark.sweep
+def test_the_fast_loops_on_every_hard_input(source, engine, simulate):
+    """NaN and infinity take a branch of their own, so they are both set apart and spread about."""
+    x = hard(source, limit=2**13)
+    x = np.concatenate(
+        [np.sort(x.view(f"uint{8 * x.itemsize}")).view(x.dtype), sample(source, 999)]
+    )
+    targets = ["bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2", "float8_e3m4"]
+    targets += ["float4_e2m1fn", "int2", "uint4", "int8", "uint16", "int32", *NEWER[:2]]
+    modes = [(t, m) for t in targets for m in samples.distinct_modes(FORMATS[source], FORMATS[t])]
+    simulate([Case(x, t, m, engine) for t, m in [*modes, *((t, {"nan": 1}) for t in targets)]])
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_lengths_around_each_vector_tile_and_block(engine, simulate):
-    lengths = [0, 1, 3, *(edge + i for edge in (8, 256, 512, 2048) for i in (-1, 0, 1)), 4099]
+    edges = 8, 16, 32, 64, 256, 512, 2048
+    lengths = [0, 1, 3, *(edge + i for edge in edges for i in (-1, 0, 1)), 4099]
     pairs = itertools.product(ONE_OF_EACH_WIDTH, repeat=2)
     simulate([Case(sample(s, n), t, {}, engine) for s, t in pairs for n in lengths])
 
