@@ -17,6 +17,7 @@ import jaxlib
 TARGET = "jaxcast_astype"
 PRODUCT_TARGET = "jaxcast_narrow_dot"
 _HANDLERS = {"cpu": (TARGET, PRODUCT_TARGET), "cuda": (TARGET,)}
+_QUERIES = {"cpu": ("jaxcast_instruction_set", "jaxcast_is_fast"), "cuda": ()}
 #: The version of the handlers' operands and attributes. See csrc/core/binding.h.
 INTERFACE = 2
 
@@ -58,7 +59,7 @@ def _problem(library: ctypes.CDLL, platform: str) -> str | None:
     built_for = (ctypes.c_char_p.in_dll(library, "jaxcast_jaxlib").value or b"").decode()
     if _release(built_for) > _release(jaxlib.__version__):  # it would stop the backend starting
         return f"was built for jaxlib {built_for} or later, and this is {jaxlib.__version__}"
-    if not all(hasattr(library, handler) for handler in _HANDLERS[platform]):
+    if not all(hasattr(library, name) for name in _HANDLERS[platform] + _QUERIES[platform]):
         return "was built for another version of jaxcast"
     return None
 
@@ -85,6 +86,14 @@ def load(platform: str) -> Library:
 
 def is_usable(platform: str) -> bool:
     return load(platform).problem is None
+
+
+@functools.cache
+def has_fast_loop(members: tuple[int, ...]) -> bool:
+    """Asks the CPU's library about the `Cast` of csrc/core/format.h that has these members."""
+    is_fast = ctypes.CDLL(str(load("cpu").path)).jaxcast_is_fast
+    is_fast.restype = ctypes.c_bool
+    return is_fast((ctypes.c_uint64 * len(members))(*members))
 
 
 @functools.cache

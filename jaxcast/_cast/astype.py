@@ -175,7 +175,8 @@ def _bind(request: Request, data: Any, key: Any, random_bits: Any) -> Array:
 def _compiled(request: Request) -> Callable[..., Array]:
     """A jitted function dispatches from C++, several times faster than an eager primitive."""
 
-    def astype(x: Array, key: Any = None, random_bits: Any = None) -> Array:
+    # The lowering knows an eager call by this name, which is also the primitive's.
+    def jaxcast_astype(x: Array, key: Any = None, random_bits: Any = None) -> Array:
         return _bind(request, x, key, random_bits)
 
-    return jax.jit(astype, inline=_compat.INLINE_WHILE_TRACING)
+    return jax.jit(jaxcast_astype, inline=_compat.INLINE_WHILE_TRACING)

@@ -15,6 +15,7 @@ from jaxcast._backends.stablehlo.guarded import Producer
 from jaxcast._cast import checks
 from jaxcast._cast.operands import Operand, parts
 from jaxcast._cast.request import Request
+from jaxcast._compat.eager import is_program_of
 from jaxcast._formats.formats import Float, format_of
 from jaxcast._formats.modes import Cast
 
@@ -40,10 +41,19 @@ def lower_astype(ctx: _compat.Context, *operands: Any, **params: Any) -> Any:
     else:
         # A kernel knows its elements' indices only if it has the whole array.
         awkward = request.noise in ("key", "seed") or not _compat.can_partition(source.shape)
-        least = native_from(request.backend, cast, platform, splits_badly=partitioned and awkward)
+        eager = not partitioned and _is_whole_program(ctx, request, source)
+        least = native_from(
+            request.backend, cast, platform, splits_badly=partitioned and awkward, eager=eager
+        )
         native = least is not None and math.prod(source.shape) >= least
         plan = _Plan(request, platform, native, partitioned, producers.producer(ctx, operands[0]))
     return _compat.lower_function(functools.partial(_planned_p.bind, plan=plan), ctx, *operands)
+
+
+def _is_whole_program(ctx: _compat.Context, request: Request, source: Operand) -> bool:
+    """Whether the call is eager, and one call of a kernel would do all of its work."""
+    is_real = "c" not in (source.dtype.kind, request.dtype.kind)
+    return is_real and request.via is None and is_program_of(ctx, "jaxcast_astype")
 
 
 def _check_exportable(request: Request, cast: Cast) -> None:

@@ -142,6 +142,10 @@ def _backend(backend: Backend, cast: Cast, size: int | None) -> str:
     if backend != "auto":
         return backend
     if least is None or (size is not None and size < least):
-        return f"stablehlo (auto, on {platform})"
+        traced = f"stablehlo (auto, on {platform})"
+        eager = choice.native_from(backend, cast, platform, eager=True)
+        if eager is None or (size is not None and size < eager):
+            return traced
+        return f"{traced}; an eager call takes custom_call from {eager:,} elements"
     smaller = f", from {least:,} elements; else stablehlo" if size is None else ""
     return f"custom_call (auto, on {platform}{smaller})"

@@ -64,7 +64,7 @@ def test_a_bad_library_leaves_auto_working(source, words, install):
 
 
 def test_versions_are_compared_as_numbers(install, monkeypatch):
-    handlers = "void jaxcast_astype() {} void jaxcast_narrow_dot() {}"
+    handlers = "void jaxcast_astype() {} void jaxcast_narrow_dot() {} void jaxcast_is_fast() {}"
     handlers += 'const char* jaxcast_instruction_set() { return "portable"; }'
     install(exporting(libraries.INTERFACE, "0.9.0") + handlers)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *args, **kwargs: None)

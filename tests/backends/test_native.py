@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from helpers import assert_same, cpu_mesh, hard, key_bits, normal
 
-from jaxcast import astype, reference, tree
-from jaxcast._backends import libraries
+from jaxcast import astype, explain, reference, tree
+from jaxcast._backends import custom_call, libraries
 
 CSRC = Path(__file__).parents[2] / "csrc"
+VECTOR_SETS = "AVX2", "AVX-512"
 
 
 def lowered(platform, size, target, **options):
@@ -70,6 +71,68 @@ def test_cuda_call_is_what_the_handler_declares(noise, operands):
 )
 def test_auto(platform, size, target, custom):
     assert ("stablehlo.custom_call" in lowered(platform, size, target)) == custom
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The casts that are lowered to the CPU's kernel from now on."""
+    if jax.default_backend() != "cpu" or libraries.load("cpu").instruction_set not in VECTOR_SETS:
+        pytest.skip("needs the CPU library, and AVX2 or AVX-512")
+    calls, call = [], custom_call._call
+    monkeypatch.setattr(custom_call, "_call", lambda *a, **k: calls.append(a[0]) or call(*a, **k))
+    jax.clear_caches()
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "size", "custom"),
+    [
+        ("float32", "bfloat16", 2**15, True),
+        ("float32", "bfloat16", 100, False),
+        ("int32", "bfloat16", 2**15, True),
+        ("float8_e4m3fn", "float32", 2**15, True),
+        ("int16", "int8", 2**15, False),  # The kernel has only its general loop for this.
+        ("bfloat16", "complex64", 2**15, False),
+    ],
+)
+def test_auto_for_an_eager_call(source, target, size, custom, kernel_calls):
+    x = jax.device_put(np.resize(hard(source), size))
+    jax.jit(lambda x: astype(x, target)).lower(x)
+    assert not kernel_calls
+    assert_same(astype(x, target), reference.astype(x, target), x)
+    assert bool(kernel_calls) == custom
+    if target != "complex64":
+        assert ("an eager call takes custom_call" in explain(x, target)) == custom
+
+
+def test_an_eager_call_with_a_key_or_under_vmap(kernel_calls):
+    x, key = np.resize(hard("float32"), (2, 2**14)), jax.random.key(0)
+    got = astype(x, "bfloat16", rounding="stochastic", key=key)
+    bits = key_bits(key, x.shape)
+    assert_same(got, reference.astype(x, "bfloat16", rounding="stochastic", random_bits=bits), x)
+    assert_same(jax.vmap(lambda row: astype(row, "int8"))(x), reference.astype(x, "int8"), x)
+    assert len(kernel_calls) == 2
+
+
+def test_an_eager_program_does_not_leak_into_jit_or_an_export(kernel_calls):
+    x = jax.device_put(normal(2**15))
+    astype(x, "float16")
+    assert len(kernel_calls) == 1
+
+    @jax.jit
+    def closed_over():
+        return astype(x, "float16")
+
+    assert "custom_call" not in closed_over.lower().as_text()
+    assert "custom_call" not in jax.export.export(closed_over)().mlir_module()
+
+
+def test_an_eager_call_keeps_its_sharding(kernel_calls):
+    x = jax.device_put(normal(2**15), jax.NamedSharding(cpu_mesh(), jax.P("a")))
+    got = astype(x, "bfloat16")
+    assert got.sharding == x.sharding
+    assert_same(got, reference.astype(x, "bfloat16"), x)
+    assert not kernel_calls
 
 
 @pytest.mark.skipif(not libraries.is_usable("cpu"), reason="the CPU library is not built")

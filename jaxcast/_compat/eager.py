@@ -1,0 +1,10 @@
+"""Telling, in a lowering, that a call is eager."""
+
+from __future__ import annotations
+
+from jaxcast._compat import Context
+
+
+def is_program_of(ctx: Context, name: str) -> bool:
+    """Whether the whole program is one eager call of the primitive, or function, of this name."""
+    return ctx.module_context.module.operation.attributes["sym_name"].value == f"jit_{name}"
