@@ -90,7 +90,7 @@ def _host_peers(case: Case, host: np.ndarray, clip: Callable[[Any], Any]) -> dic
     return peers
 
 
-def _ours(case: Case, host: np.ndarray, x: jax.Array, backend: str = "auto") -> Call:
+def checked_cast(case: Case, host: np.ndarray, x: jax.Array, backend: str = "auto") -> Call:
     """The cast under test, checked against the reference."""
     modes: dict[str, Any] = {"rounding": case.rounding, "overflow": case.overflow}
     key = jax.random.key(0) if case.rounding == "stochastic" else None
@@ -110,7 +110,7 @@ def measure(case: Case, size: int, backends: tuple[str, ...] = ("auto",)) -> dic
     def clip(array: Any) -> Any:
         return array.clip(-limit, limit) if case.overflow == "saturate" else array
 
-    calls = {backend: _ours(case, host, x, backend) for backend in backends}
+    calls = {backend: checked_cast(case, host, x, backend) for backend in backends}
     calls["floor"] = floor(case.source, case.target, size)
     if case.rounding == "stochastic":
         calls["jnp"] = jitted(noise_recipe, x, jax.random.key(0))
@@ -206,7 +206,9 @@ def routes_table(size: int) -> str:
             for count in (least, size):
                 host = values(source, count)
                 x = jax.device_put(host)
-                times = race({b: _ours(case, host, x, b) for b in ("stablehlo", "custom_call")})
+                times = race(
+                    {b: checked_cast(case, host, x, b) for b in ("stablehlo", "custom_call")}
+                )
                 cells.append(f"{times['stablehlo'] / times['custom_call']:.1f}×")
             rows.append([str(case), *cells])
     return table(["route", "speed over StableHLO, smallest size", "at 2²¹"], rows)
@@ -271,7 +273,10 @@ def overheads_table(size: int) -> str:
     for count in (size, 10 * size):
         host = values(case.source, count)
         times = race(
-            {"ours": _ours(case, host, jax.device_put(host)), "floor": floor(*case[:2], count)}
+            {
+                "ours": checked_cast(case, host, jax.device_put(host)),
+                "floor": floor(*case[:2], count),
+            }
         )
         growth.append(times["ours"] / times["floor"])
     rows.append(

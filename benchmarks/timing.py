@@ -66,7 +66,7 @@ def floor(source: str, target: str, size: int) -> Call:
     with jax.enable_x64(True):
         words = jax.device_put(np.arange(size // together, dtype=np.uint32).astype(wide))
     call = jitted(lambda words: lax.convert_element_type(words >> 1, narrow), words)
-    return jax.enable_x64(True)(call) if wide == "uint64" else call
+    return jax.enable_x64(True)(call) if "uint64" in (wide, narrow) else call
 
 
 def check(x: np.ndarray, got: Any, target: str, **options: Any) -> None:
