@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.interpreters import ad
@@ -78,6 +79,17 @@ def name_of(eqn: JaxprEqn) -> str:
 def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     high = high_primitive(eqn)
     return eqn.params if high is None else high.params
+
+
+def closed_over_count(eqn: JaxprEqn) -> int:
+    """How many of a `custom_vjp`'s first operands are values that its function closed over."""
+    high = high_primitive(eqn)
+    return eqn.params["num_consts"] if high is None else len(jax.tree.leaves(high.in_avals[:2]))
+
+
+def prevents_cse(eqn: JaxprEqn) -> bool:
+    """A `remat`'s setting. Under `jax_remat3`, jax 0.10 does not record it."""
+    return bool(np.any(params_of(eqn).get("prevent_cse", True)))
 
 
 def expansion(eqn: JaxprEqn) -> Any:

@@ -35,11 +35,13 @@ def _constrained(values: list[Any], shardings: Sequence[Any] | None) -> list[Any
 
 
 def remat(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:
-    prevent_cse = bool(np.any(node.params["prevent_cse"]))
+    prevent_cse = jaxprs.prevents_cse(node.eqn)
     if node.params.get("differentiated") and prevent_cse:
         # The barrier stops XLA from merging this with the forward pass.
         operands = _behind_a_barrier(operands)
     body = functools.partial(rewriter.run, node.bodies[0])
+    if not rewriter.rule.is_differentiable:
+        return body(operands, state)
     again = jax.checkpoint(body, prevent_cse=prevent_cse, policy=node.params["policy"])
     return again(operands, state)
 

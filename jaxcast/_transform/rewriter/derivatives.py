@@ -7,7 +7,7 @@ which yields the old rule as a jaxpr, and rewrites that.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxcast._compat import jaxprs
 from jaxcast._jaxprs.flow import Dependence
 from jaxcast._jaxprs.nodes import Body, Node
+from jaxcast._transform.measuring import is_inexact_type
 from jaxcast._transform.rewriter.passes import Carried, as_array, as_arrays
 
 if TYPE_CHECKING:
@@ -78,23 +79,30 @@ def _no_change(tree: Any) -> Any:
 
 
 def custom_vjp(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:
-    def forward(wrapped: list[Any], wrapped_state: Any) -> Any:
-        operands, state = jax.custom_derivatives.custom_vjp_primal_tree_values(
-            (wrapped, wrapped_state)
-        )
-        places = [
-            i
-            for i, operand in enumerate(operands)
-            if not isinstance(operand, Carried | jax.Ref) and wrapped[i].perturbed
-        ]
+    def forward(operands: list[Any], state: Any, places: Iterable[int]) -> Any:
+        places = [i for i in places if not isinstance(operands[i], Carried | jax.Ref)]
         rule = _ReverseRule(rewriter, node, places)
         results, residuals, state = rule.forward(operands, state)
         return (results, state), jax.tree_util.Partial(rule.backward, residuals)
 
+    def at_the_perturbed(*wrapped: Any) -> Any:
+        places = (i for i, it in enumerate(wrapped[0]) if getattr(it, "perturbed", False))
+        return forward(*jax.custom_derivatives.custom_vjp_primal_tree_values(wrapped), places)
+
+    def at_every_float(operands: list[Any], state: Any) -> Any:
+        arguments = range(jaxprs.closed_over_count(node.eqn), len(operands))
+        types = node.operand_types
+        return forward(operands, state, (i for i in arguments if is_inexact_type(types[i])))
+
+    def backward(rule: Any, cotangents: Any) -> Any:
+        return rule(cotangents[0]), None
+
     function = jax.custom_vjp(_function(rewriter, node))
-    function.defvjp(
-        forward, lambda backward, slopes: (backward(slopes[0]), None), symbolic_zeros=True
-    )
+    if any(isinstance(operand, jax.Ref) for operand in operands):
+        # With symbolic zeros, JAX does not let a Ref be a residual.
+        function.defvjp(at_every_float, backward)
+    else:
+        function.defvjp(at_the_perturbed, backward, symbolic_zeros=True)
     return function(operands, state)
 
 
