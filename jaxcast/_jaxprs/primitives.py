@@ -68,6 +68,9 @@ _OPAQUE = _names("""
 
 PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
 
+#: Products that only jaxcast's own calls make.
+OWN_PRODUCTS = _names("jaxcast_narrow_dot jaxcast_dot")
+
 CASTS = _names("convert_element_type reduce_precision jaxcast_astype")
 
 #: These give their operand back, and change only what JAX knows about it.
@@ -154,6 +157,14 @@ def bodies_of(eqn: JaxprEqn) -> list[Any]:
         return [jaxprs.expansion(eqn)]
     groups = (value if isinstance(value, tuple) else [value] for value in params.values())
     return [value for group in groups for value in group if jaxprs.is_jaxpr(value)]
+
+
+def moved_operands(eqn: JaxprEqn) -> slice | None:
+    """Which operands hold the values, if the equation only moves them."""
+    name = jaxprs.name_of(eqn)
+    if name == "scatter" and eqn.params["update_jaxpr"] is None:
+        return slice(0, 3, 2)
+    return MOVES.get(name)
 
 
 def plain_cast(eqn: JaxprEqn) -> tuple[Any, Any] | None:

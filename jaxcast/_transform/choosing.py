@@ -56,8 +56,9 @@ class Chooser:
     def leaves(self, node: Node, reason: str, weight: str = "") -> None:
         """Warns of a node that cannot be changed, unless `where` leaves it out anyway."""
         if self._is_wanted(node, weight):
+            name = self._noun if node.is_own else node.name
             self._warn_once(
-                f"{self._call} leaves the {node.name} at {source_of(node)} as it is: {reason} To "
+                f"{self._call} leaves the {name} at {source_of(node)} as it is: {reason} To "
                 "accept that, leave it out with where=."
             )
 

@@ -99,14 +99,21 @@ class LayerFinder:
         if outer is None:
             self._check(nodes, products)
         for node in nodes:
-            marks = self._weights.operands.get(node, ())
-            paths = [mark.text for mark in marks if mark.is_from_weights]
-            if node.kind is Kind.OPAQUE and node.result_types and paths and not node.is_own:
-                self._chooser.leaves_opaque(node, paths[0])
+            self._warn_if_closed(node)
         choices = {node: choice for node in products if (choice := self._choice(node))}
         if outer is None:
             self._chooser.check_something_was_picked()
         return choices
+
+    def _warn_if_closed(self, node: Node) -> None:
+        """A weight may go into a call where no recipe can follow."""
+        marks = zip(self._weights.operands.get(node, ()), node.operand_types, strict=False)
+        weights = [(mark.text, aval) for mark, aval in marks if mark.is_from_weights]
+        if weights and node.kind is Kind.OPAQUE and node.result_types and not node.is_own:
+            self._chooser.leaves_opaque(node, weights[0][0])
+        narrow = [text for text, aval in weights if aval.dtype.itemsize == 1]
+        if narrow and is_own_product(node):
+            self._chooser.leaves(node, _QUANTIZED, narrow[0])
 
     def _check(self, nodes: list[Node], products: list[Node]) -> None:
         if any((True, FLOAT16_SCOPE) in node.names for node in nodes):
@@ -125,7 +132,7 @@ class LayerFinder:
             )
         warn(
             f"{self._call} changes nothing: each product with a weight is jaxcast's own already. "
-            "Give the recipe to the dot_general or dequantizing call that makes them."
+            "Give the recipe to the call that makes them."
         )
 
     def _weight_of(self, node: Node) -> int | None:
@@ -162,6 +169,7 @@ class LayerFinder:
         return self._chosen[site] is not None
 
 
+_QUANTIZED = "its weight is a Quantized already. Give dequantizing the recipe, or dot_general."
 _DERIVED = (
     "an operand was computed from weights, by arithmetic or a gather, and so is no weight itself. "
     "Compute it outside the function, or call jaxcast.dot_general there."

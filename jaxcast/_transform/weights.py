@@ -12,7 +12,7 @@ import numpy as np
 from jaxcast import _compat
 from jaxcast._jaxprs.flow import Flow
 from jaxcast._jaxprs.nodes import Body, Node
-from jaxcast._jaxprs.primitives import CASTS, MOVES, PAIRWISE, PRODUCTS
+from jaxcast._jaxprs.primitives import CASTS, OWN_PRODUCTS, PAIRWISE, PRODUCTS, moved_operands
 from jaxcast._products.operations import Operation, operation_of
 
 
@@ -54,7 +54,10 @@ def product_of(node: Node) -> Operation | None:
 
 def is_own_product(node: Node) -> bool:
     """Whether this is one of jaxcast's calls that multiply, such as `dot_general`."""
-    return node.is_own and any(it.name in PRODUCTS for it in (node, *node.walk(into_own=True)))
+    if not node.is_own:
+        return False
+    names = (it.name for it in (node, *node.walk(into_own=True)))
+    return any(name in PRODUCTS or name in OWN_PRODUCTS for name in names)
 
 
 class Weights(Flow[Mark]):
@@ -117,8 +120,8 @@ class Weights(Flow[Mark]):
             return _derived(operands[0] if len(sizes) > 1 else self._joined(operands))
         if node.name == "select_n" and _FILLER in operands[1:]:  # a mask, and no choice of weights
             return _derived(self._joined(operands[1:]))
-        if node.name in MOVES:
-            return self._joined(operands[MOVES[node.name]])
+        if moved := moved_operands(node.eqn):
+            return self._joined(operands[moved])
         weights = sum(mark.is_weight for mark in operands)
         if weights == 1 and (product_of(node) or is_own_product(node)):
             return _ACTIVATION  # Its other operand is data, even if the function closed over that.
