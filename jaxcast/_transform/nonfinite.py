@@ -19,7 +19,7 @@ from jax import Array, lax
 from jaxcast import _compat
 from jaxcast._compat import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
-from jaxcast._jaxprs.primitives import ELEMENTWISE, MOVES, REDUCTIONS, Kind
+from jaxcast._jaxprs.primitives import ELEMENTWISE, REDUCTIONS, Kind, moved_operands
 from jaxcast._transform.choosing import sealed_around
 from jaxcast._transform.driver.leaves import Static
 from jaxcast._transform.measuring import is_inexact_type, widened
@@ -186,10 +186,11 @@ def _typed_like(result: Array, blame: Array) -> Array:
 
 
 def _only_moves(node: Node) -> bool:
-    if node.name not in MOVES or jaxprs.high_primitive(node.eqn) is not None:
+    moved = moved_operands(node.eqn)
+    if moved is None or jaxprs.high_primitive(node.eqn) is not None:
         return False
     is_filling = node.name == "gather" and node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    types = node.operand_types[MOVES[node.name]] + node.result_types
+    types = node.operand_types[moved] + node.result_types
     return not is_filling and all(map(_can_carry_blame, types))
 
 
@@ -208,10 +209,8 @@ def _overall(floats: list[_Blamed]) -> list[Array]:
 def _sources(node: Node, floats: list[_Blamed]) -> list[tuple[Array, Array]]:
     """For each operand, the worst level and the least blame among what each result depends on."""
     pairs = [(_level(it.values), it.blame) for it in floats]
-    if node.name in ELEMENTWISE and not node.params.get("words_of"):
-        shape = node.result_types[0].shape
-        if all(level.shape in ((), shape) for level, _ in pairs):
-            return pairs
+    if node.name in ELEMENTWISE:
+        return pairs
     if node.name in REDUCTIONS:
         return [_folded(pair, node.params["axes"]) for pair in pairs]
     if node.name == "dot_general" and len(pairs) == 2 and node.params["out_sharding"] is None:
