@@ -120,6 +120,28 @@ def test_each_product_iteration_and_shard_has_its_own_bits():
     assert set(rows.flat) == {0, 1} and len(np.unique(rows, axis=0)) == 24
 
 
+def test_the_bits_for_a_key_are_those_of_the_release():
+    def model(w, x):
+        on_shards = jax.shard_map(
+            jnp.matmul, mesh=cpu_mesh(), in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a")
+        )
+        parts = [
+            x[0] @ w,
+            w @ x[1],
+            lax.map(lambda row: row @ w, x[2:4]),
+            jax.checkpoint(jnp.matmul)(x[4], w),
+            lax.cond(x[0, 0] > 0, lambda: x[5] @ w, lambda: x[5] @ w @ w),
+            on_shards(x[6:8], w),
+            x[8] @ w,
+        ]
+        return sum(part.sum() for part in parts) / 2
+
+    halves_rounded = simulate(model, Recipe(None, None, "int8", stochastic_gradients=True), key=KEY)
+    bits = jax.jit(jax.grad(halves_rounded, 1))(jnp.eye(16), jnp.ones((9, 16)))
+    released = "2a04 927f 1740 22b4 9664 8721 be61 c071 66eb"
+    assert np.packbits(np.uint8(bits)).tobytes().hex(" ", 2) == released
+
+
 def test_a_custom_derivative_is_kept():
     function = jax.custom_vjp(lambda w, x: x @ w)
     function.defvjp(lambda w, x: (x @ w, w), lambda w, g: (jnp.full_like(w, 7), None))
