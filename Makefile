@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint locks/$(LOCK).txt
 
 .PHONY: demo test lint test-exhaustive test-gpu bench bench-h100 notebooks locks
-.PHONY: train quantize test-sweeps test-peers test-h100 gpu-library gpu-tests gpu-bench
+.PHONY: train generate quantize test-sweeps test-peers test-h100 gpu-library gpu-tests gpu-bench
 .PRECIOUS: $(VENV)/.group-%
 
 demo: $(VENV)/.group-demo $(VENV)/.package
@@ -19,6 +19,9 @@ demo: $(VENV)/.group-demo $(VENV)/.package
 
 train: $(VENV)/.group-notebooks $(VENV)/.package
 	@$(BIN)/python examples/train_lm.py $(ARGS)
+
+generate: $(VENV)/.group-demo $(VENV)/.package
+	@$(BIN)/python examples/generate.py $(ARGS)
 
 quantize: $(VENV)/.group-demo $(VENV)/.package
 	@$(BIN)/python examples/quantize_model.py $(ARGS)
@@ -36,7 +39,7 @@ lint: $(VENV)/.group-test $(VENV)/.package
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/*/*.h csrc/*/handler.* tests/backends/native/*
+	$(BIN)/clang-format --dry-run --Werror csrc/*/*.h csrc/*/*.cc csrc/*/*.cu tests/backends/native/*
 
 test-exhaustive: $(VENV)/.group-test $(VENV)/.package
 	$(BIN)/pytest -q -m exhaustive $(ARGS)
@@ -46,7 +49,7 @@ bench: $(VENV)/.group-bench $(VENV)/.package
 
 # JAX's CUDA plugin lags the newest JAX, so these two have an environment of their own.
 CUDA_LOCK = $(if $(filter oldest,$(LOCK)),oldest,cuda)
-H100_TESTS := h100 or gpu_values
+H100_TESTS := h100 or b200 or gpu_values
 WITH_PLUGIN = $(MAKE) VENV=$(VENV)-cuda LOCK=$(CUDA_LOCK)
 
 test-h100:
@@ -62,7 +65,8 @@ notebooks: $(VENV)/.group-notebooks $(VENV)/.package
 
 # Needs JAX for CUDA, nvcc, scikit-build-core, pytest, chex, Hypothesis and Optax; and no network.
 # Compiling dominates, so several processes share the GPU. No failure stops the steps after it.
-GPU_TESTS := tests/cast tests/scaled tests/training tests/diagnostics tests/test_tree.py \
+GPU_TESTS := tests/test_tree.py \
+	$(addprefix tests/,cast jaxprs scaled layouts diagnostics products training transform) \
 	$(patsubst %,tests/backends/test_%.py,pairs lowering native libraries neighbours)
 test-gpu:
 	$(PYTHON) -c "import jax; jax.devices('cuda')"
