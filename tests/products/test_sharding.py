@@ -54,12 +54,17 @@ def on_a_mesh(function, arrays, specs, axis_type):
 @pytest.mark.parametrize(
     ("name", "split", "axis_type"),
     [
-        ("mxfp8", "batch and outputs", "Explicit"),
+        *((name, "batch and sequence", "Auto") for name in ("int8", "fp8_blockwise", "nvfp4")),
+        *((name, "batch and sequence", "Explicit") for name in ("fp8", "mxfp8")),
+        ("int8", "sequence and features", "Explicit"),
+        ("mxfp8", "sequence and features", "Auto"),
+        ("fp8_blockwise", "batch and outputs", "Auto"),
+        ("nvfp4", "batch and outputs", "Explicit"),
     ],
 )
 @pytest.mark.sweep
 def test_a_recipe_gathers_nothing(name, split, axis_type):
-    arrays = coarse(2, 128, 96), coarse(96, 64, seed=1), coarse(2, 128, 64, seed=2)
+    arrays = coarse(2, 256, 64), coarse(64, 256, seed=1), coarse(2, 256, 256, seed=2)
     dot = functools.partial(dot_general, dimension_numbers=SEQUENCES, recipe=name, key=KEY)
     out_sharding = SPLITS[split][2] if axis_type == "Explicit" else None
     sharded = functools.partial(dot, out_sharding=out_sharding)
