@@ -116,7 +116,7 @@ class Finder(Pass):
             inherited = _least([blame for _, blame in sources])
             if hides:
                 inherited = jnp.minimum(inherited, state.hidden)
-            before = functools.reduce(jnp.maximum, [level for level, _ in sources], np.int8(0))
+            before = _worst([level for level, _ in sources])
             after = _level(result)
             blame = jnp.where(after > before, jnp.minimum(inherited, own), inherited)
             return _Blamed(result, _typed_like(result, jnp.where(after > 0, blame, _NOBODY)))
@@ -175,7 +175,11 @@ def _blamed_on(blame: int, value: Any) -> Any:
 
 
 def _least(blames: Sequence[Any]) -> Any:
-    return functools.reduce(jnp.minimum, blames, np.int32(_NOBODY))
+    return functools.reduce(jnp.minimum, blames, jnp.int32(_NOBODY))
+
+
+def _worst(levels: Sequence[Any]) -> Any:
+    return functools.reduce(jnp.maximum, levels, jnp.int8(0))
 
 
 def _typed_like(result: Array, blame: Array) -> Array:

@@ -64,7 +64,7 @@ def _fits_when_narrowed(x: Any) -> bool:
     return bool(limits.min <= x.min() and x.max() <= limits.max)
 
 
-def cache_key(leaf: Any) -> Hashable | None:
+def cache_key(leaf: Any) -> tuple[Any, ...] | None:
     """What tells an untraced leaf from others, or None if it may change without notice."""
     if isinstance(leaf, float | complex | np.floating):
         return type(leaf), repr(leaf)  # 0.0 equals -0.0, and NaN does not equal itself.

@@ -73,7 +73,7 @@ def _fingerprint_of_code(jaxpr: Any) -> Hashable:
     return len(jaxpr.constvars), types, tuple(lines), tuple(map(reading, jaxpr.outvars))
 
 
-def _fingerprint(value: Any) -> Hashable:
+def _fingerprint(value: Any) -> tuple[Any, ...] | _Identity:
     if jaxprs.is_jaxpr(value):
         bare, constants = jaxprs.parts_of(value)
         return _fingerprint_of_code(bare), _fingerprint(constants)

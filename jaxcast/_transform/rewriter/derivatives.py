@@ -87,7 +87,8 @@ def custom_vjp(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) 
 
     def at_the_perturbed(*wrapped: Any) -> Any:
         places = (i for i, it in enumerate(wrapped[0]) if getattr(it, "perturbed", False))
-        return forward(*jax.custom_derivatives.custom_vjp_primal_tree_values(wrapped), places)
+        operands, state = jax.custom_derivatives.custom_vjp_primal_tree_values(wrapped)
+        return forward(operands, state, places)
 
     def at_every_float(operands: list[Any], state: Any) -> Any:
         arguments = range(jaxprs.closed_over_count(node.eqn), len(operands))
