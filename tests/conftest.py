@@ -83,14 +83,6 @@ def backends():
     return ["stablehlo", *["custom_call"] * is_built]
 
 
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """Turns off LLVM's passes on a CPU, but not XLA's. For layers that combine tested casts."""
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @pytest.fixture(autouse=True, scope="module")
 def _free_executables():
     """Thousands of live executables would exhaust the process's memory mappings."""
