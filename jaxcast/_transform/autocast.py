@@ -19,7 +19,7 @@ from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import Kind
 from jaxcast._products.half import NARROW, in_float16
 from jaxcast._products.operations import Operation
-from jaxcast._transform.choosing import Chooser, Where, check_function
+from jaxcast._transform.choosing import Chooser, Where, check_function, sealed_around, warn
 from jaxcast._transform.driver.driver import Input, rewritten
 from jaxcast._transform.recipes import FLOAT16_SCOPE, backward_product_error
 from jaxcast._transform.rewriter.passes import Pass
@@ -29,6 +29,9 @@ _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 
 _FLOAT32, _BFLOAT16, _FLOAT16 = map(np.dtype, (np.float32, jnp.bfloat16, np.float16))
+
+#: The scope of the bfloat16 products, by which an `autocast` around this one knows them.
+_BFLOAT16_SCOPE = "jaxcast.bfloat16"
 
 #: What a loop keeps for its backward pass. Dots are for the products that `autocast` leaves.
 _KEPT_BY_LOOPS = jax.checkpoint_policies.save_from_both_policies(
@@ -103,14 +106,16 @@ class _Autocast(Pass):
         planned = {node for node in wanted if self._chooser.picks(node, self._weight_of(node))}
         if outer is None:
             self._chooser.check_something_was_picked()
+            _check_default_precision(products)
         self._planned |= planned
         return planned
 
     def check(self, body: Body, products: list[Node]) -> None:
-        if not products and not any(map(is_own_product, body.walk())):
+        if not products and not any(map(_is_narrow_already, body.walk())):
             raise ValueError(
                 "autocast found no product of float32 arrays. Write the model in float32, with "
-                "float32 weights and no dtype on its layers, and let autocast narrow the products."
+                "float32 weights and inputs and no dtype on its layers, and let autocast narrow "
+                "the products."
             )
 
     def _is_float32(self, node: Node) -> bool:
@@ -150,8 +155,9 @@ class _InBfloat16(_Autocast):
             return checkpoint_name(x, NARROW) if is_kept else x
 
         lhs, rhs = (kept(astype(x, _BFLOAT16)) for x in operands[:2])
-        # XLA sums in float32, and rounds once. A float32 result would widen the cotangent too.
-        return kept(operation.plain(lhs, rhs, *operands[2:], preferred_element_type=_BFLOAT16))
+        with jax.named_scope(_BFLOAT16_SCOPE):
+            # XLA sums in float32, and rounds once. A float32 result would widen the cotangent too.
+            return kept(operation.plain(lhs, rhs, *operands[2:], preferred_element_type=_BFLOAT16))
 
 
 class _InFloat16(_Autocast):
@@ -159,12 +165,30 @@ class _InFloat16(_Autocast):
 
     def check(self, body: Body, products: list[Node]) -> None:
         super().check(body, products)
-        if backward := next((node for node in products if node.is_backward), None):
+        # A linear solve holds its own transpose, even in a forward function.
+        within_reach = (node for node in products if sealed_around(node) is None)
+        if backward := next((node for node in within_reach if node.is_backward), None):
             raise backward_product_error("autocast", backward, "'float16'")
 
     def multiply(self, node: Node, operation: Operation, operands: list[Any]) -> Array:
         with jax.named_scope(FLOAT16_SCOPE):
             return in_float16(operation, operands)
+
+
+def _is_narrow_already(node: Node) -> bool:
+    """Whether a recipe, or another `autocast`, made this product."""
+    return is_own_product(node) or (True, _BFLOAT16_SCOPE) in node.names
+
+
+def _check_default_precision(products: list[Node]) -> None:
+    """A setting far from the model may make every product ask for its precision."""
+    default = jax.config.jax_default_matmul_precision
+    if default is not None and products and all(map(_is_meant_to_be_exact, products)):
+        warn(
+            f"autocast changes nothing: jax_default_matmul_precision is {default!r}, and it leaves "
+            "a product that asks for its precision. Call it under "
+            "jax.default_matmul_precision('default')."
+        )
 
 
 def _is_meant_to_be_exact(node: Node) -> bool:

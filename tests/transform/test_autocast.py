@@ -6,30 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import cpu_mesh, normal
+from autocast_cases import (
+    GROUPS,
+    PARAMS,
+    X,
+    as_written,
+    assert_close,
+    by_hand,
+    error,
+    operand_dtypes,
+    stack,
+)
 from jax import lax
 
 import jaxcast
-from jaxcast import astype, audit, autocast, harden, simulate
-
-X = jnp.asarray(normal(6, 16))
-GROUPS = np.int32([2, 0, 4])
-PARAMS = {
-    "layers": normal(3, 16, 16, seed=1) / 4,
-    "kernel": normal(3, 2, 4, seed=2) / 2,
-    "experts": normal(3, 16, 5, seed=3) / 4,
-}
-
-
-def as_written(product):
-    return product
-
-
-def by_hand(product):
-    def edited(a, b):
-        return astype(product(astype(a, "bfloat16"), astype(b, "bfloat16")), "float32")
-
-    return edited
+from jaxcast import autocast
 
 
 def convolve(images, kernel):
@@ -45,17 +36,6 @@ def model(params, x, edit=as_written):
     x = dot(jax.nn.softmax(dot(x, x.T) / 16), x)
     x = edit(convolve)(x.reshape(6, 4, 4), params["kernel"]).reshape(6, 16)
     return jnp.sin(edit(lambda a, b: lax.ragged_dot(a, b, GROUPS))(x, params["experts"])).sum()
-
-
-def assert_close(got, want, tolerance):
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert a.dtype == b.dtype
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
-
-
-def error(got, want):
-    got, want = (np.hstack([np.ravel(x) for x in jax.tree.leaves(it)]) for it in (got, want))
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +108,46 @@ def test_products_that_are_left(dtype):
     assert_close(autocast(left, dtype)(w, X), jax.jit(left)(w, X), 1e-6)
 
 
+def test_a_default_precision_that_leaves_nothing_to_change_warns():
+    narrowed, w = autocast(lambda w, x: x @ w), PARAMS["layers"][0]
+    with jax.default_matmul_precision("float32"):
+        with pytest.warns(UserWarning, match="changes nothing: jax_default_matmul_precision"):
+            assert_close(narrowed(w, X), np.asarray(X) @ w, 1e-6)
+        with jax.default_matmul_precision("default"):
+            assert_close(narrowed(w, X), by_hand(jnp.matmul)(X, w), 0)
+
+
+@pytest.mark.parametrize(
+    ("after", "words"),
+    [
+        (lambda w, y: jax.pure_callback(np.sin, y, y), "cannot see whether there is a product"),
+        (lambda w, y: jax.scipy.sparse.linalg.cg(lambda v: w @ v, y[0]), "cannot reach inside"),
+    ],
+    ids=["callback", "iterative solve"],
+)
+def test_what_is_out_of_reach_warns(after, words):
+    def function(w, x):
+        y = x @ w
+        with jax.named_scope("after"):
+            return after(w, y)
+
+    w = PARAMS["layers"][0]
+    with pytest.warns(UserWarning, match=words):
+        jax.eval_shape(autocast(function), w, X)
+    accepted = autocast(function, where=lambda site: "after" not in site.scope)
+    assert operand_dtypes(accepted, w, X).count("bfloat16") == 1
+
+
+def test_a_linear_solve_is_no_backward_pass():
+    function = autocast(lambda w, x: jnp.linalg.solve(w, (x @ w).T), "float16")
+    assert operand_dtypes(function, PARAMS["layers"][0], X)[0] == "float16"
+
+
+def test_a_where_that_picks_nothing_warns():
+    with pytest.warns(UserWarning, match="picked none of the 1 sites"):
+        assert operand_dtypes(autocast(jnp.matmul, where=lambda _: False), X, X.T) == ["float32"]
+
+
 def test_one_operand_may_be_narrow_already():
     w = PARAMS["layers"][0].astype("bfloat16")
     got = autocast(functools.partial(jnp.dot, preferred_element_type="float32"))(X, w)
@@ -157,13 +177,6 @@ def stored_by_loops(function, *arguments):
     return sorted(var.aval.dtype.name for var in loop.outvars if var.aval.ndim == 3)
 
 
-def stack(layers, x, wrap=as_written):
-    def layer(x, w):
-        return x + jnp.sin(jnp.exp(jnp.tanh(x @ w))), None
-
-    return lax.scan(wrap(layer), x, layers)[0]
-
-
 def test_a_loop_keeps_only_its_narrow_values():
     layers = PARAMS["layers"]
     assert stored_by_loops(stack, layers, X).count("float32") >= 4
@@ -187,39 +200,6 @@ def test_effects_in_a_loop_happen_once():
     jax.grad(lambda w: autocast(stack)(w, X, noisy).sum())(PARAMS["layers"])
     jax.effects_barrier()
     assert len(calls) == 3
-
-
-def attention(w, x, dense=jnp.matmul, dot=jnp.matmul):
-    q = dense(x, w)
-    return dot(jax.nn.softmax(dot(q, q.T)), q)
-
-
-def test_with_the_other_passes():
-    w = PARAMS["layers"][0]
-    fp8 = lambda x, w: jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fp8")  # noqa: E731
-    dot = by_hand(jnp.matmul)
-    assert_close(autocast(simulate(attention, "fp8"))(w, X), attention(w, X, fp8, dot), 1e-6)
-    assert_close(
-        simulate(autocast(attention), "fp8")(w, X), attention(w, X, by_hand(fp8), dot), 1e-6
-    )
-    assert_close(harden(autocast(attention))(w, X), attention(w, X, dot, dot), 1e-6)
-    with pytest.raises(ValueError, match=r"autocast\(jaxcast.simulate\(fn, recipe\), 'float16'\)"):
-        simulate(autocast(attention, "float16"), "fp8")(w, X)
-    for dtype in ("bfloat16", "float16"):
-        report = audit(autocast(attention, dtype))(w, X)[1]
-        assert {entry.to_dtype.name for entry in report} == {dtype}
-        assert all(entry.source.startswith(__file__) and not entry.scope for entry in report)
-        assert sum(entry.stats.size for entry in report) == 16 * 16 + 4 * 6 * 16 + 6 * 6
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
-def test_sharded(axis_type, dtype):
-    gradient = jax.jit(jax.grad(lambda w, x: autocast(stack, dtype)(w, x).sum()))
-    want = gradient(PARAMS["layers"], X)
-    with jax.set_mesh(cpu_mesh(axis_type)):
-        got = gradient(jax.device_put(PARAMS["layers"], jax.P()), jax.device_put(X, jax.P("a")))
-    assert error(got, want) < 1e-2
 
 
 def test_custom_rules_are_kept_and_narrowed():
@@ -246,34 +226,6 @@ def test_a_rule_that_multiplies_tangents_in_a_loop():
         PARAMS["layers"]
     )
     assert_close(got, want, 1e-6)
-
-
-def check_unedited(loss, model, grad=jax.grad):
-    want = grad(loss)(model)
-    for dtype, least, most in (("bfloat16", 5e-4, 2e-2), ("float16", 1e-5, 2e-3)):
-        assert least < error(grad(autocast(loss, dtype))(model), want) < most
-
-
-def test_flax_linen():
-    nn = pytest.importorskip("flax.linen")
-    layers = nn.ConvTranspose(4, (3,), 2), nn.LayerNorm(), nn.MultiHeadAttention(2), nn.Dense(3)
-    model, x = nn.Sequential(layers), X.reshape(2, 6, 8)
-    params = jax.jit(model.init)(jax.random.key(0), x)
-    check_unedited(
-        lambda p: jnp.sin(model.apply(p, x)).sum(), params, lambda f: jax.jit(jax.grad(f))
-    )
-
-
-def test_flax_nnx(nnx):
-    rngs = nnx.Rngs(0)
-    model = nnx.Sequential(nnx.Linear(16, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))
-    check_unedited(lambda model: jnp.sin(model(X)).sum(), model, nnx.grad)
-
-
-def test_equinox():
-    eqx = pytest.importorskip("equinox")
-    model = eqx.nn.Sequential([eqx.nn.MLP(16, 3, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0)])
-    check_unedited(lambda model: jnp.sin(jax.vmap(model)(X)).sum(), model, eqx.filter_grad)
 
 
 @pytest.mark.parametrize(

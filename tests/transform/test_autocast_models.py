@@ -1,0 +1,129 @@
+"""`autocast` on models of each library, among the other passes, and on several devices."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from autocast_cases import (
+    PARAMS,
+    X,
+    assert_close,
+    by_hand,
+    error,
+    operand_dtypes,
+    stack,
+)
+from helpers import cpu_mesh, normal
+from jax import lax
+
+import jaxcast
+from jaxcast import audit, autocast, harden, simulate
+
+BODIES = {
+    "while_loop": lambda w, x: lax.while_loop(lambda x: x[0, 0] < 3, lambda x: x @ w, x),
+    "cond": lambda w, x: lax.cond(x[0, 0] < 3, lambda x: x @ w, jnp.sin, x),
+    "shard_map": lambda w, x: jax.shard_map(
+        jnp.matmul, mesh=cpu_mesh(), in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a")
+    )(x, w),
+    "harden": harden(lambda w, x: (x @ w).astype("int8"), overflow="saturate"),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", BODIES)
+def test_it_reaches_inside(name, dtype):
+    assert operand_dtypes(autocast(BODIES[name], dtype), PARAMS["layers"][0], X) == [dtype]
+
+
+@pytest.mark.parametrize("outer", ["bfloat16", "float16"])
+@pytest.mark.parametrize("inner", ["bfloat16", "float16"])
+def test_the_inner_of_two_autocasts_decides(inner, outer):
+    layer, w = autocast(lambda w, x: x @ w, inner), PARAMS["layers"][0]
+    assert operand_dtypes(autocast(layer, outer), w, X) == [inner]
+    assert operand_dtypes(autocast(lambda w, x: layer(w, x) @ w, outer), w, X) == [inner, outer]
+
+
+def attention(w, x, dense=jnp.matmul, dot=jnp.matmul):
+    q = dense(x, w)
+    return dot(jax.nn.softmax(dot(q, q.T)), q)
+
+
+def test_with_the_other_passes():
+    w = PARAMS["layers"][0]
+    fp8 = lambda x, w: jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fp8")  # noqa: E731
+    dot = by_hand(jnp.matmul)
+    got = [
+        autocast(simulate(attention, "fp8")),
+        simulate(autocast(attention), "fp8"),
+        harden(autocast(attention)),
+    ]
+    want = jax.jit(lambda w, x: [attention(w, x, dense, dot) for dense in (fp8, by_hand(fp8), dot)])
+    assert_close([function(w, X) for function in got], want(w, X), 1e-6)
+    in_half = autocast(simulate(attention, "fp8"), "float16")
+    assert operand_dtypes(in_half, w, X) == ["float16", "float16"]  # Those of attention.
+    with pytest.raises(ValueError, match=r"autocast\(jaxcast.simulate\(fn, recipe\), 'float16'\)"):
+        simulate(autocast(attention, "float16"), "fp8")(w, X)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_audit_shows_its_casts(dtype):
+    w, narrowed = PARAMS["layers"][0], autocast(lambda w, x: jnp.sin(x @ w).sum(), dtype)
+    report = audit(jax.value_and_grad(narrowed))(w, X)[1]
+    assert {entry.to_dtype.name for entry in report} == {dtype}
+    assert all(entry.source.startswith(__file__) and not entry.scope for entry in report)
+    sizes = {entry.backward: entry.stats.size for entry in report}
+    assert sizes == {False: w.size + X.size, True: X.size}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_sharded(axis_type, dtype):
+    gradient = jax.jit(jax.grad(lambda w, x: autocast(stack, dtype)(w, x).sum()))
+    want = gradient(PARAMS["layers"], X)
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        got = gradient(jax.device_put(PARAMS["layers"], jax.P()), jax.device_put(X, jax.P("a")))
+    assert error(got, want) < 1e-2
+
+
+def check_unedited(loss, model, grad=jax.grad):
+    want = grad(loss)(model)
+    for dtype, least, most in (("bfloat16", 5e-4, 2e-2), ("float16", 1e-5, 2e-3)):
+        assert least < error(grad(autocast(loss, dtype))(model), want) < most
+
+
+@pytest.mark.sweep
+def test_flax_linen():
+    nn = pytest.importorskip("flax.linen")
+    layers = nn.ConvTranspose(4, (3,), 2), nn.LayerNorm(), nn.MultiHeadAttention(2), nn.Dense(3)
+    model, x = nn.Sequential(layers), X.reshape(2, 6, 8)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    params = jax.tree.map(lambda it: normal(*it.shape, seed=it.size) / 3, shapes)
+    check_unedited(
+        lambda p: jnp.sin(model.apply(p, x)).sum(), params, lambda f: jax.jit(jax.grad(f))
+    )
+
+
+def test_flax_nnx(nnx):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(16, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))
+    check_unedited(lambda model: jnp.sin(model(X)).sum(), model, nnx.grad)
+
+
+def test_equinox():
+    eqx = pytest.importorskip("equinox")
+    model = eqx.nn.Sequential([eqx.nn.MLP(16, 3, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0)])
+    check_unedited(lambda model: jnp.sin(jax.vmap(model)(X)).sum(), model, eqx.filter_grad)
+
+
+@pytest.mark.parametrize(("dtype", "narrow"), [("bfloat16", "bf16"), ("float16", "f16")])
+def test_an_h100_multiplies_16_bits_in_both_passes(dtype, narrow, cuda_plugin):
+    import h100
+
+    gradient = jax.grad(lambda w, x: autocast(stack, dtype)(w, x).sum())
+    shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(2, 512, 512), (1024, 512)])
+    # Without Triton every product is a call to cuBLAS, whose operands show in the program.
+    text = h100.compiled(gradient, *shapes, xla_gpu_enable_triton_gemm=False).program.as_text()
+    types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
+    calls = re.findall(r'custom-call\((%[\w.-]+), (%[\w.-]+).*target="__cublas', text)
+    assert [(types[lhs], types[rhs]) for lhs, rhs in calls] == [(narrow, narrow)] * 3
