@@ -121,8 +121,7 @@ class LayerFinder:
                 f"{self._call} cannot look inside the float16 products of autocast. Put autocast "
                 "on the outside: jaxcast.autocast(jaxcast.simulate(fn, recipe), 'float16')."
             )
-        if backward := next((node for node in products if node.is_backward), None):
-            raise backward_product_error(self._call, backward, "recipe")
+        check_is_forward(self._call, products, "recipe")
         if any(self._weight_of(node) is not None for node in products):
             return
         if not any(map(is_own_product, nodes)):
@@ -174,6 +173,13 @@ _DERIVED = (
     "an operand was computed from weights, by arithmetic or a gather, and so is no weight itself. "
     "Compute it outside the function, or call jaxcast.dot_general there."
 )
+
+
+def check_is_forward(call: str, products: list[Node], argument: str) -> None:
+    for node in products:
+        # A linear solve holds its own transpose, even in a forward function.
+        if node.is_backward and sealed_around(node) is None:
+            raise backward_product_error(call, node, argument)
 
 
 def backward_product_error(call: str, node: Node, argument: str) -> ValueError:

@@ -116,6 +116,13 @@ def test_an_ordinary_model_gives_no_warning():
     assert seen == ["['layers']['qkv']", "['recurrent']", "['table']"]
 
 
+def test_a_linear_solve_is_no_backward_pass():
+    def model(w, x):
+        return jnp.linalg.solve(x.T @ x, (x @ w)[0])
+
+    assert jax.eval_shape(simulate(model, RECIPE), W, X).shape == W.shape[1:]
+
+
 def test_tokens_that_the_function_closes_over():
     def model(params):
         q = params["table"][np.arange(3)] @ params["w"]
