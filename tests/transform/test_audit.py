@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import inspect
 
 import jax
@@ -275,6 +276,13 @@ def test_a_power_of_two_that_fits(values, target, rescale):
     if rescale:
         counts = jaxcast.stats(np.float32(values) * rescale, target)
         assert counts.overflow == counts.underflow == 0
+
+
+def test_the_largest_magnitude_is_over_all_iterations_and_shards():
+    rows = functools.partial(lax.map, lambda row: row.astype("float16"))
+    mapped = jax.shard_map(rows, mesh=cpu_mesh(), in_specs=jax.P("a"), out_specs=jax.P("a"))
+    (entry,) = audit(mapped)(jnp.float32([1, 2, -7, 3]))[1]
+    assert entry.amax == 7
 
 
 def test_counts_go_past_32_bits():

@@ -60,7 +60,7 @@ def test_shards_are_added_up():
 def test_nested_scans_loops_and_branches():
     def function(w, x):
         grid = lax.map(lambda ws: lax.map(lambda w: x @ w, ws), jnp.stack([w, w]))
-        looped = lax.while_loop(lambda x: x[0, 0] < 7, lambda x: 2 * x + 0 * (x @ w[0]), 1 + 0 * x)
+        looped = lax.while_loop(lambda x: x[0, 0] > 1, lambda x: x / 2 + 0 * (x @ w[0]), 4 + 0 * x)
         return grid, looped, lax.cond(x[0, 0] > 99, lambda: x @ w[1], lambda: x)
 
     _, report = audit_products(function, RECIPE)(PARAMS["layers"], X)

@@ -83,9 +83,18 @@ def test_a_new_wrapper_sees_new_weights_without_compiling(wrap, compiles):
     assert len(compiles) == 1
 
 
+def noise(is_partitionable):
+    def function(x):
+        with jax.threefry_partitionable(is_partitionable):
+            return x + jax.random.bits(jax.random.key(0), x.shape, "uint8")
+
+    return function
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [
+        (noise(True), noise(False)),
         (lambda x: jnp.copysign(x, 0.0), lambda x: jnp.copysign(x, -0.0)),
         (lambda x: jnp.sin(x) - x, lambda x: x - jnp.sin(x)),
         (lambda x: jnp.cumsum(x, 0), lambda x: jnp.cumsum(x, 1)),
@@ -169,6 +178,11 @@ def test_a_python_number_is_cast_from_its_exact_value():
     assert harden(jaxcast.astype)(1 + 2**-11 + 2**-40, "float16") == 1 + 2**-10
     assert harden(lambda n: jaxcast.astype(n // 2**40, "int8"))(2**41) == 2
     assert harden(lambda n: jaxcast.astype(n, "int32", overflow="saturate"))(np.array(2**40)) > 0
+
+
+@pytest.mark.parametrize("count", [2**40, np.int64([2**40]), np.int64([-(2**40)])])
+def test_an_integer_beyond_32_bits_is_not_wrapped(count):
+    assert harden(lambda count: jnp.abs(count >> 32))(count) == 256
 
 
 def test_other_leaves_come_back_as_they_went_in():

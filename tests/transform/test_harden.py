@@ -117,6 +117,19 @@ def test_implicit_casts_and_the_policy():
     assert product.tolist() == [300, 16908288]
 
 
+def test_a_weak_result_stays_weak():
+    function = lambda x, n: x + jnp.sqrt(n)  # noqa: E731
+    assert harden(function)(jnp.bfloat16(1), jnp.asarray(4)).dtype == jnp.bfloat16
+    assert harden(lambda n: n * 0.5)(jnp.asarray(4)).weak_type
+
+
+def test_each_row_of_a_vmapped_loop_stops_in_its_own_time():
+    def function(x):
+        return lax.while_loop(lambda x: x < 9, lambda x: (x * 2).astype("f2").astype("f4"), x)
+
+    assert harden(jax.vmap(function))(jnp.float32([1, 5, 11])).tolist() == [16, 10, 11]
+
+
 def test_raise_names_the_line():
     line = test_raise_names_the_line.__code__.co_firstlineno + 2
     function = harden(lambda x: jnp.where(x > 0, x, 0).astype("float16"), overflow="raise")
