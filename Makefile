@@ -32,7 +32,7 @@ test: $(VENV)/.group-test $(VENV)/.package
 test-sweeps: $(VENV)/.group-test $(VENV)/.package
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m sweep $(ARGS)
 
-test-peers: $(VENV)/.group-peers $(VENV)/.package
+test-peers: $(VENV)/.group-peers $(VENV)/.group-vllm $(VENV)/.package
 	$(BIN)/pytest -q -W ignore tests/peers $(ARGS)
 
 lint: $(VENV)/.group-test $(VENV)/.package
@@ -102,6 +102,10 @@ $(VENV)/.pip: pyproject.toml locks/$(LOCK).txt
 $(VENV)/.package: $(VENV)/.pip CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 	@echo "Installing jaxcast in $(VENV). Compiling its kernels takes a minute or two."
 	$(INSTALL) --build-constraint locks/oldest.txt $(PACKAGE)
+	@touch $@
+
+$(VENV)/.group-vllm: $(VENV)/.pip
+	$(INSTALL) --no-deps --group vllm
 	@touch $@
 
 $(VENV)/.group-%: $(VENV)/.pip
