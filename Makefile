@@ -10,7 +10,7 @@ LOCK ?= $(shell $(PYTHON) -c "import sys; print('oldest' if sys.version_info < (
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint locks/$(LOCK).txt
 
-.PHONY: demo test lint test-exhaustive test-gpu bench bench-h100 notebooks locks
+.PHONY: demo test lint test-exhaustive test-gpu bench bench-model bench-h100 notebooks locks
 .PHONY: train generate quantize test-sweeps test-peers test-h100 gpu-library gpu-tests gpu-bench
 .PRECIOUS: $(VENV)/.group-%
 
@@ -47,6 +47,9 @@ test-exhaustive: $(VENV)/.group-test $(VENV)/.package
 bench: $(VENV)/.group-bench $(VENV)/.package
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+bench-model: $(VENV)/.group-bench $(VENV)/.package
+	$(BIN)/python benchmarks/language_model.py
+
 # JAX's CUDA plugin lags the newest JAX, so these two have an environment of their own.
 CUDA_LOCK = $(if $(filter oldest,$(LOCK)),oldest,cuda)
 H100_TESTS := h100 or b200 or gpu_values
@@ -57,7 +60,7 @@ test-h100:
 		ARGS="--require h100 -m 'not exhaustive' -k '$(H100_TESTS)' $(ARGS)"
 
 bench-h100:
-	$(WITH_PLUGIN) $(VENV)-cuda/.group-sass $(VENV)-cuda/.package
+	$(WITH_PLUGIN) $(VENV)-cuda/.group-sass bench ARGS="--only autocast optimizer"
 	$(VENV)-cuda/bin/python benchmarks/sass.py
 
 notebooks: $(VENV)/.group-notebooks $(VENV)/.package

@@ -13,10 +13,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import casts
+import fast_paths
 import features
 import functions
 import jax
 import loading
+import lone_casts
+import mixed_precision
+import narrow
+import optimizer
 import scaled
 import training
 import whole
@@ -28,7 +33,10 @@ SIZE, GPU_SIZE = 2**21, 2**28
 PARTS = (
     "peers",
     "defaults",
+    "lone",
     "routes",
+    "paths",
+    "narrow",
     "overheads",
     "features",
     "scaled",
@@ -36,6 +44,8 @@ PARTS = (
     "compiling",
     "loading",
     "recipes",
+    "autocast",
+    "optimizer",
     "functions",
 )
 
@@ -102,6 +112,14 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield casts.default_casts_table(SIZE)
     if "routes" in parts and libraries.is_usable("cpu"):
         yield casts.routes_table(SIZE)
+        yield lone_casts.eager_routes_table(SIZE)
+    if "lone" in parts and libraries.is_usable("cpu"):
+        yield lone_casts.lone_casts_table(SIZE)
+    if "paths" in parts:
+        yield fast_paths.fast_paths_table(SIZE)
+    if "narrow" in parts:
+        yield narrow.chain_table()
+        yield narrow.small_model_table()
     if "overheads" in parts:
         yield casts.overheads_table(SIZE)
     if "features" in parts:
@@ -114,6 +132,12 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield whole.compile_table()
     if "recipes" in parts:
         yield training.recipes_table(512, 1024)
+    if "autocast" in parts:
+        yield mixed_precision.cpu_table()
+        if importlib.util.find_spec("jax_cuda13_plugin"):
+            yield mixed_precision.h100_table()
+    if "optimizer" in parts:
+        yield optimizer.optimizer_table()
     if "functions" in parts:
         yield functions.functions_table()
     if "loading" in parts and sys.platform == "linux":
