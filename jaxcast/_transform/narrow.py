@@ -67,7 +67,9 @@ class Narrow(Carried):
 
     def holding(self, q: Quantized | None) -> Narrow | None:
         """The same casts, of other data."""
-        return q and dataclasses.replace(Narrow.of(q), casts=self.casts, is_lookup=self.is_lookup)
+        if q is None:
+            return None
+        return dataclasses.replace(Narrow.of(q), casts=self.casts, is_lookup=self.is_lookup)
 
     def _shown(self) -> tuple[Quantized, list[int]]:
         """What the view shows, and the order of its axes. Those that are not shown have size 1."""

@@ -18,8 +18,6 @@ from decoding import PIECE, Decoder, cache_length
 
 import jaxcast
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture
 def run(monkeypatch):

@@ -12,8 +12,6 @@ import tiny_llama
 
 from jaxcast import Quantized, checkpoint
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
