@@ -86,6 +86,8 @@ def saturate_float(value: Array, x: Fields, cast: Cast) -> Array:
     # XLA's CPU code for a convert straight to 8 bits is the slower one.
     whole = lax.convert_element_type(clamped, np.int16 if target.bits <= 8 else lane_dtype(target))
     result = view(resize(whole, max(target.bits, 8)), lane_dtype(target))
-    if highest != target.max:
+    source = cast.source
+    can_exceed = isinstance(source, Float) and (source.has_inf or source.max > highest)
+    if highest != target.max and can_exceed:
         result = select(value > highest, target.max, result)
     return select(x.is_nan, cast.nan_code, result) if cast.nan_code else result

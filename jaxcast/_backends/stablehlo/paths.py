@@ -124,7 +124,9 @@ def to_integer(work: LaneCast, source: Float, target: Integer) -> Array | None:
     if source == carrier:
         value = select(value != value, 0, value)
     elif source.has_nan:  # LLVM would move a float test back to the narrow type, which is slow
-        value = as_float(select(x.is_nan, 0, x.lanes), carrier)
+        # Without an infinity, the widening has tested the narrow code, and LLVM merges the two.
+        is_nan = x.is_nan if source.has_inf else Fields(work.lanes, source).is_nan
+        value = as_float(select(is_nan, 0, x.lanes), carrier)
     if cast.rounding == "nearest_even":
         value = lax.round(value, lax.RoundingMethod.TO_NEAREST_EVEN)
     return encode.saturate_float(value, x, cast)
