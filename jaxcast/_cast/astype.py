@@ -78,12 +78,12 @@ def astype(
     Array([-3,  0, 44, -1], dtype=int8)
     """
     result = None
-    if nan is None and key is None and random_bits is None and _is_concrete(x):
+    if nan is None and random_bits is None and _is_concrete(x) and not _compat.is_traced(key):
         # Checking the arguments takes longer than a small cast, so remember the outcome.
         with contextlib.suppress(TypeError):  # bad or unhashable: the long way says which
-            options: Any = dtype, rounding, overflow, backend, _compat.x64_enabled()
-            if call := _shortcut(x.dtype, *options):
-                result = call(x)
+            options: Any = dtype, rounding, overflow, backend, key is not None
+            if call := _shortcut(x.dtype, *options, _compat.x64_enabled()):
+                result = call(x) if key is None else _call_with_key(call, x, key)
     if result is None:
         target = result_dtype(dtype)
         if type(x) is int:
@@ -107,14 +107,22 @@ def _is_concrete(x: Any) -> TypeGuard[Array]:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _shortcut(
-    source: Any, dtype: Any, rounding: Any, overflow: Any, backend: Any, x64: bool
+    source: Any, dtype: Any, rounding: Any, overflow: Any, backend: Any, has_key: bool, x64: bool
 ) -> Callable[..., Array] | None:
     """The compiled cast, if it is all that `run` would call. `x64` is part of the cache's key."""
     target = result_dtype(dtype)
     if source == target or is_narrowed(source) or format_of(target).bits == 6:
         return None
     request = make_request(Operand(np.empty(0, source)), target, rounding, overflow, None, backend)
-    return None if overflow == "raise" or rounding == "stochastic" else _compiled(request)
+    if overflow == "raise" or has_key != (rounding == "stochastic"):
+        return None
+    return _compiled(request)
+
+
+@own_code
+def _call_with_key(call: Callable[..., Array], x: Array, key: Any) -> Array:
+    randomness.use_up(key)
+    return call(x, key)
 
 
 def make_request(
