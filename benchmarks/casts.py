@@ -193,16 +193,19 @@ def default_casts_table(size: int) -> str:
     return table(["default casts", "median time over jnp", "target", "the worst ten"], rows)
 
 
+def default_cast(case: Case) -> Cast:
+    source, target = FORMATS[case.source], FORMATS[case.target]
+    return Cast.of(source, target, resolve(target, None, None)[0], default_overflow(source, target))
+
+
 def routes_table(size: int) -> str:
     """The native kernel's speed over StableHLO's, for default casts that `auto` sends to it."""
     rows = []
     for source, target in itertools.product(
         ["float32", "bfloat16", "float16", "int8"], ["int4", "uint2", FP4]
     ):
-        pair = FORMATS[source], FORMATS[target]
-        cast = Cast.of(*pair, resolve(pair[1], None, None)[0], default_overflow(*pair))
-        if least := choice.native_from("auto", cast, "cpu"):
-            case, cells = Case(source, target), []
+        case, cells = Case(source, target), []
+        if least := choice.native_from("auto", default_cast(case), "cpu"):
             for count in (least, size):
                 host = values(source, count)
                 x = jax.device_put(host)

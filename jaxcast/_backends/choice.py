@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxcast._backends import custom_call, libraries
-from jaxcast._formats.formats import FLOAT32, Float, Integer
+from jaxcast._formats.formats import BFLOAT16, FLOAT16, FLOAT32, Float, Format
 from jaxcast._formats.modes import Backend, Cast
 
 
@@ -33,24 +33,26 @@ ROUTES = (
 )
 
 
+def _is_trivial(source: Format, target: Format) -> bool:
+    """Whether StableHLO has less to do than the kernel, which goes by way of float32."""
+    if source.name in ("int8", "uint8"):
+        return target != FLOAT32
+    return source.name == "float8_e5m2" and target in (FLOAT16, BFLOAT16)
+
+
 def _beats_stablehlo(cast: Cast) -> bool:
-    """The portable loops are not known to. Nor are any for 6-bit floats, which XLA must unpack."""
-    source, target = cast.source, cast.target
-    if libraries.load("cpu").instruction_set not in ("AVX2", "AVX-512") or 6 in (
-        source.bits,
-        target.bits,
-    ):
-        return False
-    # From a whole byte or more, XLA has less to do than a kernel that goes by way of float32.
-    if isinstance(source, Integer) and source.bits == 8 and target != FLOAT32:
-        return False
-    if isinstance(source, Integer) and source.bits == 32 and target.bits < 16:
+    """Whether the CPU's kernel is the faster way to do a cast that stands alone."""
+    if libraries.load("cpu").instruction_set not in ("AVX2", "AVX-512"):
+        return False  # The portable loops have not been timed on the processors that need them.
+    if 6 in (cast.source.bits, cast.target.bits):
+        return False  # XLA must first turn these into bytes, or out of them.
+    if _is_trivial(cast.source, cast.target):
         return False
     return libraries.has_fast_loop(custom_call.members(cast))
 
 
 #: Further routes for an eager call, which has nothing to fuse with. These need only be faster.
-EAGER_ROUTES = (Route("cpu", 2**13, _beats_stablehlo),)
+EAGER_ROUTES = (Route("cpu", 2**15, _beats_stablehlo),)
 
 
 def platform_of(device: Any) -> str:

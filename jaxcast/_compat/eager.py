@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from jaxcast._compat import Context
 
 
 def is_program_of(ctx: Context, name: str) -> bool:
     """Whether the whole program is one eager call of the primitive, or function, of this name."""
-    return ctx.module_context.module.operation.attributes["sym_name"].value == f"jit_{name}"
+    attributes: Any = ctx.module_context.module.operation.attributes
+    return attributes["sym_name"].value == f"jit_{name}"

@@ -88,7 +88,8 @@ def kernel_calls(monkeypatch):
     ("source", "target", "size", "custom"),
     [
         ("float32", "bfloat16", 2**15, True),
-        ("float32", "bfloat16", 100, False),
+        ("float32", "bfloat16", 2**15 - 1, False),
+        ("int8", "bfloat16", 2**15, False),
         ("int32", "bfloat16", 2**15, True),
         ("float8_e4m3fn", "float32", 2**15, True),
         ("int16", "int8", 2**15, False),  # The kernel has only its general loop for this.
