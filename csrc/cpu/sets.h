@@ -71,12 +71,15 @@ struct InstructionSet {
 };
 
 inline InstructionSet BestInstructionSet() {
-#ifdef JAXCAST_X86
+#ifdef JAXCAST_HAS_AVX512
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     return {"AVX-512", avx512::CastRange, avx512::Multiply};
   }
+#endif
+#ifdef JAXCAST_HAS_AVX2
+  __builtin_cpu_init();
   // Every processor with these two has F16C too, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return {"AVX2", avx2::CastRange, avx2::Multiply};
