@@ -28,7 +28,9 @@ from jaxcast._transform.weights import Weights, is_own_product, product_of
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 
-_FLOAT32, _BFLOAT16, _FLOAT16 = map(np.dtype, (np.float32, jnp.bfloat16, np.float16))
+_FLOAT32 = np.dtype(np.float32)
+_BFLOAT16 = np.dtype(jnp.bfloat16)
+_FLOAT16 = np.dtype(np.float16)
 
 #: The scope of the bfloat16 products, by which an `autocast` around this one knows them.
 _BFLOAT16_SCOPE = "jaxcast.bfloat16"
