@@ -90,7 +90,8 @@ def stray_codes(tensors: Mapping[str, Shaped], claimed: set[str]) -> str | None:
         if last in _ALWAYS_CODES:
             return f"{name} holds packed codes"
         beside = [it for it in scales_by_module.get(module, []) if _is_scale_of(it, name, x)]
-        scales = scales_by_module.get(name) or beside
+        # Quanto keeps packed codes one level further down than their scale.
+        scales = scales_by_module.get(name.removesuffix("._data._data")) or beside
         if scales:
             return f"{name} holds codes of {x.dtype}, with {scales[0]} beside it"
     return None

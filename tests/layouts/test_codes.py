@@ -30,6 +30,7 @@ CONFIGS = [None, {"quant_method": "mxfp4"}, {"quant_method": "awq", "group_size"
         {"m.weight": I32, "m.weight_scale": S},
         {"m.weight": I8, "m.deq_scale": S},
         {"m.weight._data": I8, "m.weight._scale": S},
+        {"m.weight._data._data": U8, "m.weight._scale": S, "m.weight._shift": S},
         {"m._weight_qdata": I8, "m._weight_scale": S},
         {"m.W_q": U8, "m.scale": S, "m.zero": S},
         {"m.codes": I8.astype("int16"), "m.scales": S},
