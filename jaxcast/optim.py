@@ -16,12 +16,13 @@ from jax.typing import ArrayLike
 
 from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
+from jaxcast._cast.operands import is_real_float
 from jaxcast._cast.scope import own_code
-from jaxcast._formats.formats import has_scaled_prefix
+from jaxcast._formats.formats import format_of, has_scaled_prefix
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, storable
 from jaxcast._formats.unscaled import parse_dtype
-from jaxcast._scaled.quantized import Quantized, value_dtype
+from jaxcast._scaled.quantized import Quantized
 from jaxcast._training.narrow_optimizer import NarrowOptimizer, StoredState
 from jaxcast._training.state import StoredLeaf
 from jaxcast._trees.leaves import LeafContext, leaf_keys, map_leaves, map_pairs
@@ -109,7 +110,13 @@ def _state_format(state: Any) -> ScaledFormat | np.dtype[Any] | None:
         return None
     if isinstance(state, ScaledFormat) or has_scaled_prefix(state):
         return storable(parse_scaled(state))
-    return value_dtype(parse_dtype(state))
+    dtype = parse_dtype(state)
+    if not is_real_float(dtype) or not format_of(dtype).signed:
+        raise TypeError(
+            f"state must be a signed float dtype or a scaled format, not {dtype}. Integers need a "
+            "scale, as in jaxcast.ScaledFormat('int8', 128)."
+        )
+    return dtype
 
 
 @own_code

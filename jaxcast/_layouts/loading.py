@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ def readers(path: Path) -> Readers:
 
 def _headers(path: Path) -> list[tuple[Header, list[str]]]:
     """Each file's header, and the tensors that the model's index promises there."""
+    if not os.path.lexists(path):
+        raise FileNotFoundError(
+            f"There is no file or folder {path}. load reads from the disk: for a model on Hugging "
+            "Face, pass the folder that huggingface_hub.snapshot_download returns."
+        )
     shards = folders.shards(path) if path.is_dir() else {path: []}
     return [(files.read_header(shard), names) for shard, names in shards.items()]
 

@@ -62,6 +62,8 @@ def test_no_body_is_read_before_every_header_is_checked(tmp_path):
 def test_missing_files_and_pointers(path):
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         load(path)
+    with pytest.raises(FileNotFoundError, match=r"someone/model.*snapshot_download"):
+        load("someone/model")
     path.symlink_to("lost-blob")
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         load(path.parent)
