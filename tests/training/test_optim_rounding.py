@@ -31,6 +31,13 @@ def test_apply_updates_lands_on_a_neighbour_without_bias(dtype):
     assert abs(((got - total) / np.maximum(high - low, 1e-30)).mean()) < 0.01
 
 
+def test_an_infinite_weight_stays_so():
+    """Such as a bias that masks a logit. Subtracting it from its rounded sum would give NaN."""
+    w, optimizer = jnp.array([-np.inf, np.inf, 1], "bfloat16"), low_precision(optax.sgd(1), key=KEY)
+    (got, _), _ = jax.jit(stepper(optimizer, lambda *_: jnp.ones(3)))((w, optimizer.init(w)))
+    assert got.tolist() == [-np.inf, np.inf, 0]
+
+
 def test_a_second_moment_decays():
     shrinking = {"gradient": lambda p, step: jnp.full_like(p, jnp.where(step < 1000, 1, 0.01))}
     w, adam = jnp.ones(512, "bfloat16"), optax.adam(1e-6)
@@ -151,6 +158,12 @@ def test_only_the_divisor_is_kept_from_zero(format, step):
     for momentum, divisor in state_after_a_step(storing(values), values, format):
         assert (divisor[:, 2:] == step * np.sign(values[:, 2:])).all()
         assert momentum[:, 4:].mean() == pytest.approx(step / 8, rel=0.1)
+
+
+def test_a_plain_dtype_saturates_but_keeps_an_infinity():
+    values = np.float32([1e9, -1e9, np.inf])
+    for leaves in state_after_a_step(storing(values), values, "float16"):
+        assert np.array(leaves).tolist() == [[65504, -65504, np.inf]] * 2
 
 
 def test_a_leaf_that_may_be_a_divisor_is_kept_from_zero():
