@@ -36,9 +36,11 @@ from jaxcast._scaled.stages import QuantizeStage, packed
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class CastStats:
-    """Counts of what a cast loses. It is a pytree, so it can leave a jitted function; two add.
+    """Counts of what a cast loses, as `stats` and `audit` give them.
 
-    Attributes:
+    It is a pytree, so a jitted function can return one. Each argument is also an attribute.
+
+    Args:
         size: All elements.
         nan: NaN inputs.
         overflow: Other elements on which `overflow="raise"` would fire.
@@ -47,8 +49,8 @@ class CastStats:
             `overflow` and `underflow`.
 
     >>> counts = jaxcast.stats(jnp.array([1.0, 1e9]), jnp.float16)
-    >>> int((counts + counts).overflow)
-    2
+    >>> int(counts.size), int(counts.overflow)
+    (2, 1)
     """
 
     __module__ = "jaxcast"
@@ -60,6 +62,18 @@ class CastStats:
     inexact: Array
 
     def __add__(self, other: CastStats) -> CastStats:
+        """Adds up the counts of two casts, such as those of two steps.
+
+        Args:
+            other: Another `CastStats`.
+
+        Returns:
+            A `CastStats` with the sum of each count.
+
+        >>> counts = jaxcast.stats(jnp.array([1.0, 1e9]), jnp.float16)
+        >>> int((counts + counts).overflow)
+        2
+        """
         if not isinstance(other, CastStats):
             return NotImplemented
         return jax.tree.map(operator.add, self, other)

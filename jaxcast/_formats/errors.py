@@ -14,6 +14,12 @@ from typing import Any
 class CastError(ValueError):
     """A cast with `overflow="raise"` met a value that its target cannot hold.
 
+    An eager call raises it. Under `jit`, JAX raises its own runtime error with the same text.
+
+    Args:
+        *args: The message, as for any `ValueError`. It gives both dtypes, the number of values
+            that do not fit, and the first of them with its index.
+
     >>> try:
     ...     jaxcast.astype(jnp.array([1, 300]), jnp.uint8, overflow="raise")
     ... except jaxcast.CastError as error:

@@ -192,22 +192,40 @@ class Quantized:
 
     @property
     def shape(self) -> Shape:
+        """The shape of the values, which is also that of `data`.
+
+        >>> jaxcast.quantize(jnp.ones((4, 64)), "mxfp4").shape
+        (4, 64)
+        """
         return self.data.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes.
+
+        >>> jaxcast.quantize(jnp.ones((4, 64)), "mxfp4").ndim
+        2
+        """
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The size of all the arrays, with elements of under 8 bits packed."""
+        """The size of all the arrays, with elements of under 8 bits packed.
+
+        >>> jaxcast.quantize(jnp.ones(32), "mxfp4").nbytes  # 32 half bytes and one scale
+        17
+        """
         bits = (math.prod(x.shape) * format_of(x.dtype).bits for x in jax.tree.leaves(self))
         return sum((count + 7) // 8 for count in bits)
 
     @property
     @own_code
     def mT(self) -> Quantized:
-        """The same values with the last two axes swapped, and the blocks with them."""
+        """The same values with the last two axes swapped, and the blocks with them.
+
+        >>> jaxcast.quantize(jnp.ones((4, 64)), "mxfp4").mT
+        Quantized(mxfp4, shape=(64, 4), axis=-2, dtype=float32, 4.25 bits per value)
+        """
         format, axis = parse_scaled(self.format), self.axis
         per_block = _per_block_parts(self)
         per_array = [part for name, part in _parts(self).items() if name not in per_block]
