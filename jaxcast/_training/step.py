@@ -53,6 +53,7 @@ class TracedStep(NamedTuple):
 
 def trace_step(update: Callable[..., Any], grads: Any, state: Any, params: Any) -> TracedStep:
     """Traces `update(grads, state, params)`, which must keep the shapes of the state."""
+    structure: Any
     leaves, structure = jax.tree.flatten((state, grads, params))
     positions = [position for position, leaf in enumerate(leaves) if is_float_array(leaf)]
 
