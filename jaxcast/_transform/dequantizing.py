@@ -53,7 +53,7 @@ def dequantizing(
         key: For a recipe with stochastic gradients.
 
     Returns:
-        A jitted function with the results of `fn`.
+        A function with the results of `fn`. It compiles as one under `jax.jit` does.
 
     >>> layer = lambda params, x: x @ params["w"] + params["b"]
     >>> params = {"w": jnp.full((32, 2), 0.5), "b": jnp.ones(2)}
@@ -87,8 +87,8 @@ def dequantizing(
 
 
 _ONLY_ARGUMENTS = (
-    "dequantizing sees only the Quantized values among the function's arguments. If the function "
-    "closes over its weights, pass them as an argument instead."
+    "Under dequantizing, a function gets each Quantized argument as an array, and should use it as "
+    "one. If it closes over Quantized weights, pass them as an argument instead."
 )
 
 

@@ -258,6 +258,8 @@ def test_a_function_that_holds_its_weights(widened):
     assert widened == []
     with pytest.raises(AttributeError, match="pass them as an argument"):
         dequantizing(lambda x: layer(x, w))(X)
+    with pytest.raises(TypeError, match="each Quantized argument as an array"):
+        dequantizing(lambda w: jaxcast.dequantize(w))(w)
 
 
 @pytest.mark.skipif("float6_e2m3fn" not in NAMES, reason="this JAX has no 6-bit floats")
