@@ -78,6 +78,10 @@ def _against(figure: str, holds: bool) -> str:
     return figure if holds else f"**{figure}, which misses the target**"
 
 
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"
+
+
 def formats_table(
     folder: Path, formats: Any = tuple(quantize_model.FORMATS), length: int = 512
 ) -> str:
@@ -158,38 +162,31 @@ def _lora_temporaries(config: llama.Config, params: Any, tokens: int, with_head:
 def lora_table(folder: Path, format: str = "nvfp4", tokens: int = 16) -> str:
     """Target: at most two layers' weights are wide at once.
 
-    The activations are found by compiling the same gradient for dense weights, which are arguments
-    and so no temporaries. What the narrow model needs beyond that is put down to wide weights.
+    The activations are found by compiling the same gradient for dense, unrolled layers, whose
+    weights are arguments and so no temporaries. A dense `scan` would copy them all. What the narrow
+    model needs beyond those activations is put down to wide weights.
     """
     config, tensors = _load(folder)
     block = 4 * sum(math.prod(shape) for shape in llama.layer_shapes(config).values())
     head = 4 * config.vocabulary * config.width
+    dense = model_folder.unrolled(config, tensors)
     narrow = model_folder.unrolled(config, generate.quantize_all(tensors, format))
-    models = {"unrolled": narrow, "under `scan`": model_folder.stacked(narrow)}
-    cases = [("unrolled", False), ("under `scan`", False), ("under `scan`", True)]
+    stacked = model_folder.stacked(narrow)
+    cases = {
+        "unrolled": (narrow, False),
+        "under `scan`": (stacked, False),
+        "under `scan`, with the output layer": (stacked, True),
+    }
+    activations = {it: _lora_temporaries(config, dense, tokens, it) for it in (False, True)}
     rows = []
-    for layers, with_head in tqdm(cases, "Compiling gradients", leave=False):
-        dense = jax.eval_shape(jaxcast.tree.dequantize, models[layers])
-        size, activations = (
-            _lora_temporaries(config, params, tokens, with_head)
-            for params in (models[layers], dense)
-        )
+    for name, (params, with_head) in tqdm(cases.items(), "Compiling gradients", leave=False):
+        size = _lora_temporaries(config, params, tokens, with_head)
+        wide = size - activations[with_head]
         limit = block + (max(block, head) if with_head else block)
-        rows.append(
-            [
-                layers + (", with the output layer" if with_head else ""),
-                f"{size / 1e6:.1f} MB",
-                f"{activations / 1e6:.1f} MB",
-                _against(f"{(size - activations) / 1e6:.1f} MB", size - activations <= limit),
-                f"{limit / 1e6:.1f} MB",
-            ]
-        )
-    header = [
-        f"a LoRA's gradient on {format}, {tokens} tokens",
-        "temporaries",
-        "with dense weights",
-    ]
-    return table([*header, "difference", "the two largest layers in float32"], rows)
+        figures = _megabytes(size), _against(_megabytes(wide), wide <= limit), _megabytes(limit)
+        rows.append([name, *figures])
+    header = [f"a LoRA's gradient on {format}, {tokens} tokens", "temporaries"]
+    return table([*header, "beyond the activations", "the two largest layers in float32"], rows)
 
 
 def in_transformers(folder: Path) -> Any:
