@@ -67,6 +67,13 @@ def rounded(x, format, recipe, across=-2, along=-1):
     return np.moveaxis(values, (-2, -1), (across, along))
 
 
+def in_scaled_float16(x, *_):
+    """As float64. The largest magnitude lies between 2**14 and 2**15 while it is float16."""
+    x = x.astype(float)
+    scale = 2.0 ** (np.frexp(np.abs(x).max())[1] - 15)
+    return (x / scale).astype(np.float16).astype(float) * scale
+
+
 def mixed(x, axis):
     sylvester = [[(-1) ** (i & j).bit_count() for j in range(16)] for i in range(16)]
     signs = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])

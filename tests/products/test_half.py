@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same
-from product_model import CASES, assert_close, jitted_products, products
+from product_model import CASES, assert_close, in_scaled_float16, jitted_products, products
 
 from jaxcast._products import powers
 from jaxcast._products.half import NARROW, in_float16
@@ -18,24 +18,9 @@ def halved(case):
     return lambda x, w: in_float16(operation, [x, w, *case.rest])
 
 
-def narrowed(x, *_):
-    x = x.astype(float)
-    scale = 2.0 ** (np.frexp(np.abs(x).max())[1] - 15)
-    return (x / scale).astype(np.float16).astype(float) * scale
-
-
 @pytest.fixture(scope="module")
 def dot_products():
     return jax.jit(lambda *arrays: products(halved(DOT), *arrays))
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_three_products(name):
-    case = CASES[name]
-    arrays = [x / 3 for x in case.arrays()]
-    got = jitted_products(halved(case), *arrays)
-    assert_close(got, case.modelled(narrowed, *arrays), 1e-6)
-    assert {x.dtype.name for x in got} == {"float32"}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +28,9 @@ def test_three_products(name):
 )
 def test_the_whole_range_of_float32(exponents, dot_products):
     arrays = [np.ldexp(x / 3, e) for x, e in zip(DOT.arrays(), exponents, strict=True)]
-    for got, want in zip(dot_products(*arrays), DOT.modelled(narrowed, *arrays), strict=True):
+    for got, want in zip(
+        dot_products(*arrays), DOT.modelled(in_scaled_float16, *arrays), strict=True
+    ):
         tolerance = max(1e-6 * np.abs(want).max(), 2.0**-149)
         np.testing.assert_allclose(np.asarray(got).astype(float), want, atol=tolerance, rtol=0)
 
@@ -70,13 +57,18 @@ def test_zeros_and_a_result_beyond_float32(dot_products):
     assert (y == -np.inf).all() and not d_x.any()
 
 
+def test_the_largest_element_cannot_round_to_infinity(dot_products):
+    x, w, g = (np.full(shape, np.nextafter(np.float32(2), 0), "f4") for shape in DOT.shapes)
+    assert (dot_products(x, w, g)[0] == 24 * 2 * 2).all()
+
+
 def test_an_operand_that_is_float16_already():
     x, w, g = DOT.arrays()
     x = x.astype("f2")
     x[0, 0, 0] = 65504
     got = jitted_products(halved(DOT), x, w, g)
     assert [a.dtype.name for a in got] == ["float32", "float16", "float32"]
-    assert_close(got, DOT.modelled(narrowed, x, w, g), 2**-11)
+    assert_close(got, DOT.modelled(in_scaled_float16, x, w, g), 2**-11)
 
 
 @pytest.mark.parametrize("name", ["dot", "grouped"])
