@@ -226,6 +226,32 @@ def test_only_a_gradient_needs_a_key():
     )
 
 
+def test_gradients_that_are_not_rounded_need_no_key():
+    recipe, (x, w, g) = Recipe(None, None, None, stochastic_gradients=True), operands(2, 3, 4)
+    got = jitted_products(lambda x, w: dot_general(x, w, STACK, recipe=recipe), x, w, g)
+    assert_close(got, modelled(recipe, x, w, g))
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        ScaledFormat("uint8", -1, zero_point=True),
+        ScaledFormat(E4M3, -1, scale=E4M3, tensor_scale=True),
+    ],
+    ids=["zero point", "tensor scale"],
+)
+def test_a_row_of_bytes_with_more_than_its_scale(format):
+    recipe, (x, w, g) = Recipe(format, None, None), operands(5, 8, 3)
+    got = jax.jit(lambda x, w: dot_general(x, w, STACK, recipe=recipe))(x, w)
+    assert_close([got], modelled(recipe, x, w, g)[:1])
+
+
+def test_all_three_products_have_the_precision():
+    dot = lambda x, w: dot_general(x, w, STACK, "high", recipe=Recipe(FP4, None, None))  # noqa: E731
+    text = jax.jit(functools.partial(products, dot)).lower(*operands(2, 3, 4)).as_text()
+    assert text.count("precision = [HIGH, HIGH]") == 3
+
+
 def test_flax_linen():
     nn = pytest.importorskip("flax.linen")
     x, dot = normal(4, 40), functools.partial(dot_general, recipe="mxfp8")

@@ -116,6 +116,15 @@ def test_quantized_weights_with_a_scale_for_each_output(recipe, dtype, as_on_a_g
     assert_close(got[:2], [it[0] for it in want[:2]], 1e-3)
 
 
+def test_quantized_weights_keep_their_zero_points(as_on_a_gpu):
+    as_on_a_gpu()
+    x, w, g = operands(12, 8, 6, ())
+    q = quantize(w + 3, ScaledFormat("uint8", -1, zero_point=True), axis=0)
+    dense = np.asarray(dequantize(q))
+    got = jitted_products(lambda x, q: dot_general(x, q, MATRIX), x, q, g)
+    assert_close(got[:2], [x @ dense, g @ dense.T])
+
+
 BLOCK_SCALED = {
     "mxfp8": RECIPES["mxfp8"],
     "mxfp4": Recipe("mxfp4", ScaledFormat("float4_e2m1fn", (-1, 32), scale=MX.scale), "mxfp8_e5m2"),
@@ -145,6 +154,13 @@ def test_a_scaled_dot_takes_quantized_weights_as_they_are(as_on_a_gpu):
     dot = jax.jit(lambda x, q: dot_general(x, q, MATRIX, recipe="mxfp8"))
     assert "xla.scaled_dot" in dot.lower(x, q).as_text()
     assert_close([dot(x, q)], [modelled(RECIPES["mxfp8"], x[None], w[None], g[None])[0][0]])
+
+
+@pytest.mark.parametrize("weights", ["nvfp4", ScaledFormat(E4M3, 16, scale=MX.scale)], ids=str)
+def test_no_scaled_dot_for_blocks_that_the_hardware_cannot_pair(weights, as_on_a_gpu):
+    as_on_a_gpu(has_block_scaled_cores=True)
+    dot = jax.jit(lambda x, w: dot_general(x, w, MATRIX, recipe=Recipe(MX, weights, None)))
+    assert "scaled_dot" not in dot.lower(*operands(4, 32, 4, ())[:2]).as_text()
 
 
 def layer(recipe, numbers=MATRIX):

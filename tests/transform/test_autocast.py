@@ -108,6 +108,27 @@ def test_products_that_are_left(dtype):
     assert_close(autocast(left, dtype)(w, X), jax.jit(left)(w, X), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [
+        ("high", "bfloat16"),
+        (lax.DotAlgorithmPreset.DEFAULT, "bfloat16"),
+        (("default", "highest"), "float32"),
+    ],
+    ids=str,
+)
+def test_which_precisions_keep_float32(precision, dtype):
+    function = autocast(functools.partial(jnp.matmul, precision=precision))
+    assert operand_dtypes(function, X, X.T) == [dtype]
+
+
+def test_an_operand_of_the_other_16_bit_dtype_is_not_rounded_again():
+    def function(w, x):
+        return lax.dot(x.astype("float16"), w, preferred_element_type="float32") @ w
+
+    assert operand_dtypes(autocast(function), PARAMS["layers"][0], X) == ["float32", "bfloat16"]
+
+
 def test_a_default_precision_that_leaves_nothing_to_change_warns():
     narrowed, w = autocast(lambda w, x: x @ w), PARAMS["layers"][0]
     with jax.default_matmul_precision("float32"):
@@ -166,6 +187,14 @@ def test_where_keeps_a_router_in_float32():
     assert_close((gates, up), (X @ params["gate"], by_hand(jnp.matmul)(X, params["up"].T)), 1e-6)
 
 
+def test_where_is_told_which_weight_an_operand_was_computed_from():
+    function = autocast(
+        lambda p, x: x @ (2 * p["head"]) @ p["body"], where=lambda site: "head" not in site.weight
+    )
+    params = {"head": PARAMS["layers"][0], "body": PARAMS["layers"][1]}
+    assert operand_dtypes(function, params, X) == ["float32", "bfloat16"]
+
+
 def stored_by_loops(function, *arguments):
     """The dtypes of the stacks that a gradient's forward loop writes."""
     eqns = jax.make_jaxpr(lambda *xs: jax.vjp(function, *xs))(*arguments).eqns
@@ -189,6 +218,28 @@ def test_a_loop_keeps_only_its_narrow_values():
 def test_the_user_s_remat_is_respected(dtype):
     function = functools.partial(stack, wrap=jax.checkpoint)
     assert stored_by_loops(autocast(function, dtype), PARAMS["layers"], X) == ["float32"]
+
+
+def test_a_policy_around_a_loop_is_respected():
+    policy = jax.checkpoint_policies.everything_saveable
+    function = autocast(jax.checkpoint(stack, policy=policy))
+    assert stored_by_loops(function, PARAMS["layers"], X).count("float32") >= 3
+
+
+def test_a_loop_does_not_repeat_a_product_that_stays_float32():
+    def two_products(layer):
+        return lambda x, w: layer(jnp.sin(jnp.matmul(x, w, precision="highest")), w)
+
+    gradient = jax.grad(lambda w: autocast(stack)(w, X, two_products).sum())
+    assert sorted(operand_dtypes(gradient, PARAMS["layers"])) == ["bfloat16"] * 3 + ["float32"] * 3
+
+
+def test_a_loop_with_nothing_to_narrow_stores_what_it_did():
+    def function(layers, x):
+        return lax.scan(lambda x, w: (jnp.sin(jnp.exp(x * w[0])), None), x, layers)[0] @ layers[0]
+
+    arguments = PARAMS["layers"], X
+    assert stored_by_loops(autocast(function), *arguments) == stored_by_loops(function, *arguments)
 
 
 def test_effects_in_a_loop_happen_once():
