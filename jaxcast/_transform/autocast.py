@@ -19,9 +19,9 @@ from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import Kind
 from jaxcast._products.half import NARROW, in_float16
 from jaxcast._products.operations import Operation
-from jaxcast._transform.choosing import Chooser, Where, check_function, sealed_around, warn
+from jaxcast._transform.choosing import Chooser, Where, check_function, warn
 from jaxcast._transform.driver.driver import Input, rewritten
-from jaxcast._transform.recipes import FLOAT16_SCOPE, backward_product_error
+from jaxcast._transform.recipes import FLOAT16_SCOPE, check_is_forward
 from jaxcast._transform.rewriter.passes import Pass
 from jaxcast._transform.weights import Weights, is_own_product, product_of
 
@@ -167,10 +167,7 @@ class _InFloat16(_Autocast):
 
     def check(self, body: Body, products: list[Node]) -> None:
         super().check(body, products)
-        # A linear solve holds its own transpose, even in a forward function.
-        within_reach = (node for node in products if sealed_around(node) is None)
-        if backward := next((node for node in within_reach if node.is_backward), None):
-            raise backward_product_error("autocast", backward, "'float16'")
+        check_is_forward("autocast", products, "'float16'")
 
     def multiply(self, node: Node, operation: Operation, operands: list[Any]) -> Array:
         with jax.named_scope(FLOAT16_SCOPE):
