@@ -197,12 +197,14 @@ def gradients(loss: Callable[..., Array]) -> dict[str, Callable[..., Any]]:
 def _errors(loss: Callable[..., Array], batches: list[Any]) -> dict[str, float]:
     """The norm of each gradient's difference from float32's, over the norm of float32's."""
 
-    def flattened(gradient: Callable[..., Any]) -> np.ndarray:
-        compiled = jax.jit(gradient)
+    def flattened(gradient: Callable[..., Any], **options: Any) -> np.ndarray:
+        compiled = jax.jit(gradient, compiler_options=options)
         leaves = jax.tree.leaves([compiled(*arguments) for arguments in batches])
         return np.concatenate([np.ravel(leaf) for leaf in leaves], dtype=np.float64)
 
     found = {name: flattened(gradient) for name, gradient in gradients(loss).items()}
+    # On a CPU, XLA skips roundings that the model asks for, such as that of a convolution's result.
+    found["as written"] = flattened(gradients(loss)["by hand"], xla_allow_excess_precision=False)
     exact = found.pop("float32")
     return {name: np.linalg.norm(x - exact) / np.linalg.norm(exact) for name, x in found.items()}
 
@@ -233,13 +235,16 @@ _COLUMNS = ["bfloat16 by hand", "`autocast`, bfloat16", "`autocast`, float16"]
 
 def cpu_table() -> str:
     """The error against float32 over four seeds, and the time to trace."""
-    errors, times = [], []
+    errors, errors_as_written, times = [], [], []
     for name, (loss, arguments) in MODELS.items():
         batches = [arguments(ON_A_CPU, seed) for seed in range(4)]
-        errors.append([name, "error", *_cells(_errors(loss, batches), "{:.2%}")])
+        found = _errors(loss, batches)
+        errors.append([name, "error", *_cells(found, "{:.2%}")])
+        cells = _cells(found | {"by hand": found["as written"]}, "{:.2%}")
+        errors_as_written.append([name, "error, with no rounding skipped", *cells])
         seconds = _seconds_to_trace(loss, batches[0])
         times.append([name, "time to trace", *_cells(seconds, "{:.3f} s")])
-    return table(["gradient of", "measure", *_COLUMNS], errors + times)
+    return table(["gradient of", "measure", *_COLUMNS], errors + errors_as_written + times)
 
 
 def h100_table() -> str:
