@@ -1,10 +1,12 @@
 """Weights of every kind for the narrow products' tests, and a NumPy model of their values."""
 
+import jax
 import numpy as np
 
-from jaxcast import Quantized, ScaledFormat
+from jaxcast import Quantized, ScaledFormat, dot_general
 from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.parser import parse_scaled
+from jaxcast._products.narrow import narrow_dot
 
 LARGEST = np.finfo(np.float32).max
 
@@ -81,6 +83,25 @@ def assert_product(got, x, weight, numbers, *, result_error=0.0):
 
 def matrix_numbers(summed):
     return ((1,), (summed,)), ((), ())
+
+
+INT4 = ScaledFormat("int4", 32, scale="bfloat16", zero_point=True)
+BY_CHANNEL = ScaledFormat("int8", -1)
+SQUARES = ScaledFormat("float8_e4m3fn", (128, 128))
+OUT_IN = matrix_numbers(1)
+
+
+def dot(x, q, numbers=OUT_IN, dtype="float32", **options):
+    return narrow_dot(x, q, numbers, "highest", dtype, **options)
+
+
+def gradient(x, q):
+    return jax.grad(lambda x: (dot_general(x, q, OUT_IN) ** 2).sum() / 2)(x)
+
+
+def weight_for(format, shape, summed):
+    is_square = isinstance(getattr(format, "block", None), tuple)
+    return drawn(format, shape, -1 if is_square else summed)
 
 
 #: Every decoder, every kind of scale, and blocks that do and do not hold whole runs of elements.

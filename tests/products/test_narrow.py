@@ -5,44 +5,35 @@ import math
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import cpu_mesh, normal, temporary_bytes
+from helpers import compiled, cpu_mesh, normal, temporary_bytes
 from jax import lax
 from narrow_cases import (
+    BY_CHANNEL,
+    INT4,
     KERNEL_FORMATS,
+    OUT_IN,
+    SQUARES,
     assert_product,
+    dot,
     drawn,
     extreme_cases,
+    gradient,
     matrix_numbers,
     values,
+    weight_for,
 )
 
 from jaxcast import ScaledFormat, dequantize
 from jaxcast._backends import choice, libraries
-from jaxcast._products import narrow_kernel, narrow_stablehlo
-from jaxcast._products.narrow import narrow_dot
-from jaxcast._products.narrow_axes import Axes
+from jaxcast._products import narrow_kernel
 
-INT4 = ScaledFormat("int4", 32, scale="bfloat16", zero_point=True)
-BY_CHANNEL = ScaledFormat("int8", -1)
-SQUARES = ScaledFormat("float8_e4m3fn", (128, 128))
-OUT_IN = matrix_numbers(1)
 CALL = f"custom_call @{libraries.PRODUCT_TARGET}("
-
-
-def dot(x, q, numbers=OUT_IN, dtype="float32", **options):
-    return narrow_dot(x, q, numbers, "highest", dtype, **options)
 
 
 def takes_kernel(function, *arguments):
     return CALL in jax.jit(function).lower(*arguments).as_text()
-
-
-def weight_for(format, shape, summed):
-    is_square = isinstance(getattr(format, "block", None), tuple)
-    return drawn(format, shape, -1 if is_square else summed)
 
 
 @pytest.fixture
@@ -217,6 +208,15 @@ def test_few_rows_store_no_weight(format, summed, rows):
     assert temporary_bytes(product, normal(rows, 512), q) < 512 * 512 / 4
 
 
+@pytest.mark.usefixtures("route")
+def test_the_gradient_of_few_rows_stores_no_weight():
+    q, x = drawn("nvfp4", (384, 512)), normal(2, 512)
+    executable = compiled(gradient, x, q)
+    assert executable.memory_analysis().temp_size_in_bytes < 384 * 512 / 4
+    want = x @ values(q).T @ values(q)
+    np.testing.assert_allclose(executable(x, q), want, atol=1e-5 * abs(want).max())
+
+
 @pytest.mark.usefixtures("kernel")
 def test_the_kernel_reads_a_stack_in_place():
     def layers(x, stack):
@@ -322,60 +322,3 @@ def test_the_handler_refuses_sizes_that_do_not_fit(monkeypatch):
     monkeypatch.setattr(narrow_kernel, "plan", too_wide)
     with pytest.raises(jax.errors.JaxRuntimeError, match="rebuild it"):
         jax.jit(lambda x, q: dot(x, q))(normal(1, 32), drawn("mxfp4", (3, 32))).block_until_ready()
-
-
-@pytest.mark.parametrize(
-    ("format", "shape", "summed", "rows"),
-    [
-        ("nvfp4", (40, 40), 1, 3),
-        (INT4, (40, 40), 0, 2),
-        ("mxfp8_e4m3", (40, 40), 0, 1),
-        (BY_CHANNEL, (5, 1), 1, 2),
-    ],
-    ids=str,
-)
-def test_the_sum_that_a_gpu_takes(format, shape, summed, rows):
-    q, x, numbers = (
-        drawn(format, shape, summed),
-        normal(rows, shape[summed]),
-        matrix_numbers(summed),
-    )
-    axes, wide = Axes.checked(numbers, x.shape, shape), np.dtype("float32")
-    with jax.enable_x64(True):
-        got = jax.jit(lambda x, q: narrow_stablehlo.decoding_in_sum(x, q, axes, wide, "cuda"))(x, q)
-    assert_product(got, x, values(q), numbers)
-
-
-@pytest.mark.usefixtures("cuda_plugin")
-@pytest.mark.parametrize(
-    ("format", "summed", "rows"),
-    [
-        ("nvfp4", 1, 1),
-        ("nvfp4", 0, 8),
-        ("mxfp4", 1, 8),
-        ("mxfp8_e4m3", 0, 1),
-        (INT4, 0, 4),
-        (INT4, 1, 1),
-        (SQUARES, 1, 4),
-        (BY_CHANNEL, 0, 1),
-    ],
-    ids=str,
-)
-def test_h100_decodes_inside_the_sum(format, summed, rows):
-    import h100
-
-    q = weight_for(format, (2048, 2048), summed)
-    x = jax.ShapeDtypeStruct((rows, 2048), jnp.bfloat16)
-    cost = h100.cost(lambda x, q: dot(x, q, matrix_numbers(summed), "bfloat16"), x, q)
-    assert cost.temporary_bytes < 2048 * 2048 / 2, cost
-
-
-@pytest.mark.usefixtures("cuda_plugin")
-@pytest.mark.parametrize("element", ["int8", "float8_e4m3fn"])
-def test_h100_keeps_elements_narrow_when_scales_can_wait(element):
-    import h100
-
-    q = drawn(ScaledFormat(element, -1), (4096, 4096))
-    x = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16)
-    cost = h100.cost(lambda x, q: narrow_dot(x, q, OUT_IN, None, "bfloat16"), x, q)
-    assert cost.temporary_bytes < 4096 * 4096, cost
