@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast import _compat
+from jaxcast._compat.bitcasts import bitcast
 from jaxcast._formats.formats import BOOL, FLOAT32, Float, Format, Integer
 
 #: A lane, or a constant that stands for one.
@@ -44,7 +45,7 @@ def resize(x: Array, bits: int) -> Array:
 
 
 def view(x: Array, dtype: Any) -> Array:
-    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+    return x if x.dtype == dtype else bitcast(x, dtype)
 
 
 def unsigned(x: Array) -> Array:

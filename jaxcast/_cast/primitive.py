@@ -17,7 +17,7 @@ from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import Operand, elements_type
 from jaxcast._cast.request import Request
 from jaxcast._cast.scope import own_code
-from jaxcast._compat import call_stack, reduced
+from jaxcast._compat import bitcasts, call_stack, reduced
 from jaxcast._formats.formats import Float, format_of
 
 
@@ -93,7 +93,8 @@ def _inline(request: Request, *operands: Array) -> Array:
     size = operands[0].size
     wide = request.words_of is not None or request.target.bits > 32
     wide |= not isinstance(size, int) or size >= 2**32
-    with jax.enable_x64(wide or _compat.x64_enabled()):  # not always: a TPU has no such types
+    # 64-bit types are on only where they are needed, since a TPU has none.
+    with jax.enable_x64(wide or _compat.x64_enabled()), bitcasts.for_a_kernel():
         result = lowering.portable(request, *map(reduced.as_plain, operands))
     result = lax.convert_element_type(result, request.dtype)  # This drops any weak type.
     return reduced.like(result, operands[0])

@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast._cast.astype import astype
+from jaxcast._compat.bitcasts import bitcast
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.blocks import Blocks, blocks_of, scale_shape
 from jaxcast._scaled.quantize import on_auto_axes
@@ -90,10 +91,10 @@ def _ends_of_blocks(x: Array, format: ScaledFormat) -> Array:
 
     def furthest(dtype: str, zero: float) -> Array:
         # Codes are compared, since a comparison of floats would not see subnormals on the CPU.
-        codes = lax.bitcast_convert_type(astype(x, np.float32), dtype)
+        codes = bitcast(astype(x, np.float32), dtype)
         start = np.float32(zero).view(dtype)
         codes = lax.reduce_window(codes, start, lax.max, window, window, padding)
-        return lax.bitcast_convert_type(codes.max(whole_axes, keepdims=True), np.float32)
+        return bitcast(codes.max(whole_axes, keepdims=True), np.float32)
 
     # As signed integers, positive floats have the largest codes. As unsigned ones, negatives do.
     return jnp.stack([furthest("int32", 0.0), furthest("uint32", -0.0)], axis=-1)

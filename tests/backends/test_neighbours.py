@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_same, cpu_mesh, key_bits, normal
 from jax import lax
 
-from jaxcast import astype, reference
+from jaxcast import ScaledFormat, astype, fake_quantize, quantize, reference, round_to, stats
 
 #: Each only moves or picks elements of a square array, or changes them exactly.
 NEIGHBOURS = {
@@ -94,3 +94,29 @@ def test_packed_rows_in_a_small_loop(source, target, length):
     x = reference.astype(normal(4, length, scale=3), source)
     got = jax.jit(lambda x: lax.map(lambda row: astype(row, target), x))(x)
     assert_same(got, reference.astype(x, target))
+
+
+FOLDED_CALLS = {
+    "astype": lambda x: astype(x, "float8_e4m3fn"),
+    "an integer's astype": lambda x: astype(x.astype("int32"), "bfloat16"),
+    "round_to": lambda x: round_to(x, "float8_e5m2", rounding="up"),
+    "quantize": lambda x: quantize(x, "nvfp4", axis=0),
+    "fake_quantize": lambda x: fake_quantize(x, "mxfp4"),
+    "under vmap": jax.vmap(lambda row: quantize(row, ScaledFormat("int8", 4))),
+    "stats": lambda x: stats(x, "float8_e4m3fn"),
+}
+
+
+@pytest.mark.parametrize("shape", [(8, 16), (32, 32), (40, 48)])
+@pytest.mark.parametrize("name", FOLDED_CALLS)
+def test_a_transposed_constant_in_an_inner_function(name, shape):
+    """XLA's constant folder misplaces the elements of a plain bitcast there."""
+    call, x = FOLDED_CALLS[name], normal(*shape, scale=200)
+
+    def closed_over():
+        transposed = (np.eye(len(x), dtype="f4") @ jnp.floor(x)).T
+        return jax.jit(call)(transposed), transposed
+
+    with jax.default_matmul_precision("highest"):
+        got, _ = jax.jit(closed_over)()
+    jax.tree.map(assert_same, got, call(np.floor(x).T))
