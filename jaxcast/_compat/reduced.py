@@ -5,10 +5,14 @@ Few of JAX's operations take them, and no bitcast does.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
+
+#: Before this, `auto_axes` may take a whole sum for each device's term of an unreduced result.
+_AUTO_AXES_GIVES_TERMS = jax.__version_info__ >= (0, 12, 1)
 
 
 def as_varying(x: Any) -> Any:
@@ -32,3 +36,15 @@ def like(x: Any, original: Any) -> Any:
         return x
     sharding = jax.typeof(x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=sharding.spec.update(reduced=axes)))
+
+
+def auto_axes(function: Callable[..., Array], axes: Any, out_sharding: Any) -> Callable[..., Array]:
+    """`jax.sharding.auto_axes`, for one result that may be unreduced."""
+    spec = getattr(out_sharding, "spec", out_sharding)
+    if _AUTO_AXES_GIVES_TERMS or not spec.unreduced:
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_sharding)
+    summed = spec.update(unreduced=frozenset())
+    if spec is not out_sharding:
+        summed = out_sharding.update(spec=summed)
+    automatic = jax.sharding.auto_axes(function, axes=axes, out_sharding=summed)
+    return lambda *operands: jax.sharding.reshard(automatic(*operands), out_sharding)

@@ -25,6 +25,7 @@ from jaxcast._backends import choice
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import optional, varying_alike
 from jaxcast._cast.scope import own_code
+from jaxcast._compat import reduced
 from jaxcast._products import narrow_kernel, narrow_stablehlo
 from jaxcast._products.narrow_axes import Axes, taken_from_stack
 from jaxcast._scaled.quantized import Quantized
@@ -73,7 +74,7 @@ def narrow_dot(
         # Blocks may straddle shards, which explicit sharding cannot describe.
         if out_sharding is None:
             out_sharding = jax.NamedSharding(mesh, _result_spec(axes, jax.typeof(x), weight))
-        bind = jax.sharding.auto_axes(bind, axes=mesh.explicit_axes, out_sharding=out_sharding)
+        bind = reduced.auto_axes(bind, mesh.explicit_axes, out_sharding)
     return bind(*operands)
 
 

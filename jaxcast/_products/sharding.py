@@ -43,9 +43,7 @@ def left_to_the_compiler(function: Callable[..., Array], sharding: Any) -> Calla
 
     if sharding is None or not sharding.mesh.explicit_axes:
         return body
-    automatic = jax.sharding.auto_axes(
-        body, axes=sharding.mesh.explicit_axes, out_sharding=sharding
-    )
+    automatic = reduced.auto_axes(body, sharding.mesh.explicit_axes, sharding)
     return lambda *arguments: automatic(*jax.tree.map(reduced.as_plain, arguments))
 
 

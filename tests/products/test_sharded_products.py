@@ -1,6 +1,7 @@
 """Products on meshes, and under remat."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 
@@ -23,7 +24,7 @@ from product_model import (
     products,
 )
 
-from jaxcast import Recipe, dequantize, dot_general, quantize
+from jaxcast import Recipe, ScaledFormat, dequantize, dot_general, quantize
 from jaxcast._products.half import in_float16
 from jaxcast._products.layer import under_recipe
 from jaxcast._products.recipes import NAMED
@@ -120,6 +121,21 @@ def test_reduced_and_unreduced(specs, out):
     want = jitted_products(dot, x, w, g)
     with jax.set_mesh(cpu_mesh("Explicit")):
         assert_close(jitted_products(sharded, *jax.device_put((x, w, g), P())), want)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_an_unreduced_result_of_quantized_weights(rows):
+    x, w, _ = operands(rows, 64, 8, ())
+    q = quantize(w, ScaledFormat("int8", -1), axis=0)
+
+    def sharded(x, q):
+        x = jax.sharding.reshard(x, P(None, "a"))
+        q = dataclasses.replace(q, data=jax.sharding.reshard(q.data, P("a")))
+        return jax.sharding.reshard(dot_general(x, q, MATRIX, out_sharding=P(unreduced={"a"})), P())
+
+    want = x @ np.asarray(dequantize(q))
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        assert_close([jax.jit(sharded)(*jax.device_put((x, q), P()))], [want])
 
 
 def products_compiled(function, policy, *arrays):
