@@ -204,7 +204,9 @@ def test_scales_fuse_into_the_products_on_an_h100(name, cuda_plugin):
     import h100
 
     shapes = bfloat16((4, 512, 1024), (1024, 2048), (4, 512, 2048))
-    assert h100.cost(layer(name, SEQUENCES), *shapes).temporary_bytes < 8 * 2**20
+    # The older XLA fuses nothing after a product of int8, so it stores one product's sums.
+    sums = 16 if name == "int8" and jax.__version_info__ < (0, 12, 1) else 0
+    assert h100.cost(layer(name, SEQUENCES), *shapes).temporary_bytes < (8 + sums) * 2**20
 
 
 def dot_operands(compiled):
