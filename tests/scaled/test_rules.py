@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scaled_model as model
 from helpers import (
+    NEWER,
     assert_same,
     cpu_mesh,
     hard,
@@ -210,7 +211,7 @@ def test_a_name_is_its_format():
     assert eval(repr(AFFINE)) == AFFINE == quantize(normal(32), AFFINE).format
 
 
-@pytest.mark.parametrize("element", ["float6_e2m3fn", FloatFormat(3, 3)])
+@pytest.mark.parametrize("element", [FloatFormat(3, 3), *([] if NEWER else ["float6_e2m3fn"])])
 def test_elements_that_cannot_be_stored(element):
     x, format = normal(100, scale=3), ScaledFormat(element)
     assert_same(fake_quantize(x, format, scale=0.5), round_to(x * 2, element) / 2)
