@@ -5,6 +5,9 @@ import inspect
 
 import jax
 import jax.experimental.custom_partitioning
+import jax.experimental.pallas.fuser
+import jax.experimental.pallas.mosaic_gpu
+import jax.experimental.pallas.tpu
 import jax.numpy as jnp
 import pytest
 from jax import lax
