@@ -2,7 +2,7 @@
 
 The folder copies a bitcast's memory, and ignores its layout. A transposed constant that enters an
 inner function has another layout than that function's bitcasts expect, so its elements would come
-out in the wrong places. The folder does put them in order for a reshape, which costs nothing to run.
+out in the wrong places. The folder puts them in order for a reshape, which costs nothing to run.
 """
 
 from __future__ import annotations
