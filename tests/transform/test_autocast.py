@@ -18,6 +18,7 @@ from autocast_cases import (
     stack,
 )
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 import jaxcast
 from jaxcast import autocast
@@ -198,9 +199,9 @@ def test_where_is_told_which_weight_an_operand_was_computed_from():
 def stored_by_loops(function, *arguments):
     """The dtypes of the stacks that a gradient's forward loop writes."""
     eqns = jax.make_jaxpr(lambda *xs: jax.vjp(function, *xs))(*arguments).eqns
-    while not any(eqn.primitive.name == "scan" for eqn in eqns):
+    while eqns and not any(eqn.primitive.name == "scan" for eqn in eqns):
         eqns = [
-            inner for eqn in eqns if "jaxpr" in eqn.params for inner in eqn.params["jaxpr"].eqns
+            inner for eqn in eqns for body in jaxprs_in_params(eqn.params) for inner in body.eqns
         ]
     (loop,) = (eqn for eqn in eqns if eqn.primitive.name == "scan")
     return sorted(var.aval.dtype.name for var in loop.outvars if var.aval.ndim == 3)
