@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from helpers import normal
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.fixture
 def demo(monkeypatch):

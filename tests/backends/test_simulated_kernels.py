@@ -21,7 +21,7 @@ from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.modes import Cast, default_overflow, nan_constant, resolve
 from jaxcast._selfcheck import samples
 
-pytestmark = pytest.mark.xdist_group("simulator")
+pytestmark = [pytest.mark.sweep, pytest.mark.xdist_group("simulator")]
 
 HERE = Path(__file__).parent
 ENGINES = CUDA, CUDA_BACKWARDS, PORTABLE, AVX2, AVX512 = range(5)
@@ -146,7 +146,6 @@ def test_fast_paths_and_hardware_conversions(source, simulate):
 
 @pytest.mark.parametrize("engine", [PORTABLE, AVX2, AVX512])
 @pytest.mark.parametrize("source", ["float32", "bfloat16", "float16", "int32"])
-@pytest.mark.sweep
 def test_the_fast_loops_on_every_hard_input(source, engine, simulate):
     """NaN and infinity take a branch of their own, so they are both set apart and spread about."""
     x = hard(source, limit=2**13)
@@ -191,7 +190,6 @@ def test_indices_past_32_bits(engine, skipped, simulate):
 
 
 @pytest.mark.parametrize("source", NAMES)
-@pytest.mark.sweep
 def test_ptx_of_every_pair(source, emulate):
     rng, x, jobs = random.Random(source), np.resize(hard(source, limit=2048), 2048), []
     for target in NAMES:

@@ -22,6 +22,8 @@ from jaxcast import (
     stats,
 )
 
+pytestmark = pytest.mark.sweep
+
 SR = {"rounding": "stochastic"}
 SPECS = [P("a", "b"), P(None, ("a", "b")), P("b")]
 

@@ -18,6 +18,8 @@ from decoding import PIECE, Decoder, cache_length
 
 import jaxcast
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.fixture
 def run(monkeypatch):

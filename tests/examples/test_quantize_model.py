@@ -12,6 +12,8 @@ import tiny_llama
 
 from jaxcast import Quantized, checkpoint
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):

@@ -29,6 +29,8 @@ from jaxcast._products.half import in_float16
 from jaxcast._products.layer import under_recipe
 from jaxcast._products.recipes import NAMED
 
+pytestmark = pytest.mark.sweep
+
 SEQUENCES = ((2,), (0,)), ((), ())
 #: How the activations, the weights and the result are split.
 SPLITS = {
@@ -63,7 +65,6 @@ def on_a_mesh(function, arrays, specs, axis_type):
         ("nvfp4", "batch and outputs", "Explicit"),
     ],
 )
-@pytest.mark.sweep
 def test_a_recipe_gathers_nothing(name, split, axis_type):
     arrays = coarse(2, 256, 64), coarse(64, 256, seed=1), coarse(2, 256, 256, seed=2)
     dot = functools.partial(dot_general, dimension_numbers=SEQUENCES, recipe=name, key=KEY)

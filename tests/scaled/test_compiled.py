@@ -22,6 +22,8 @@ from jaxcast import (
     stats,
 )
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("format", COMMON, ids=str)
 def test_vmap_and_derivatives(format):

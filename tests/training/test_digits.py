@@ -7,6 +7,8 @@ import pytest
 
 from jaxcast import fake_quantize, round_to, tree
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.fixture(scope="module")
 def train():

@@ -13,6 +13,8 @@ from optimizer import adam as narrow_adam
 from jaxcast import ScaledFormat
 from jaxcast.optim import low_precision
 
+pytestmark = pytest.mark.sweep
+
 
 def test_a_compiled_step_equals_a_plain_one_and_repeats_nothing_costly():
     """With a side effect, a step runs in its own order. The effect must happen once."""

@@ -14,6 +14,8 @@ from optim_cases import INT8, KEY, MX, run, stepper
 from jaxcast import Quantized, ScaledFormat, dequantize, tree
 from jaxcast.optim import low_precision
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_apply_updates_lands_on_a_neighbour_without_bias(dtype):

@@ -14,8 +14,10 @@ from jaxcast import ScaledFormat, quantize
 from jaxcast._training.blocks import unsaturated_scales
 from jaxcast.optim import low_precision
 
+pytestmark = pytest.mark.sweep
+
 KEY, MX = np.uint32([1, 2]), "mxfp8_e4m3"
-FORMATS = [MX, pytest.param(ScaledFormat("uint8", 32, zero_point=True), marks=pytest.mark.sweep)]
+FORMATS = [MX, ScaledFormat("uint8", 32, zero_point=True)]
 
 
 def adam(format):

@@ -20,6 +20,8 @@ from jax import lax
 import jaxcast
 from jaxcast import audit, autocast, harden, simulate
 
+pytestmark = pytest.mark.sweep
+
 BODIES = {
     "while_loop": lambda w, x: lax.while_loop(lambda x: x[0, 0] < 3, lambda x: x @ w, x),
     "cond": lambda w, x: lax.cond(x[0, 0] < 3, lambda x: x @ w, jnp.sin, x),
@@ -92,7 +94,6 @@ def check_unedited(loss, model, grad=jax.grad):
         assert least < error(grad(autocast(loss, dtype))(model), want) < most
 
 
-@pytest.mark.sweep
 def test_flax_linen():
     nn = pytest.importorskip("flax.linen")
     layers = nn.ConvTranspose(4, (3,), 2), nn.LayerNorm(), nn.MultiHeadAttention(2), nn.Dense(3)
