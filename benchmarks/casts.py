@@ -153,12 +153,18 @@ def bandwidth_table(size: int) -> str:
     return f"A device copy moves {copy:.0f} GB/s.\n\n" + table(["cast", *backends, "jnp"], rows)
 
 
-def _default_cast_ratio(source: str, target: str, size: int, rounds: int) -> float:
+def _default_cast_ratio(source: str, target: str, size: int, rounds: int) -> float | None:
+    """None if XLA cannot compile `jnp.astype` for this pair."""
     host = _cached_values(source, size)
     x = jax.device_put(host)
     ours = jitted(lambda x: jaxcast.astype(x, target), x)
     check(host[: 2**16], ours()[: 2**16], target)
-    times = race({"ours": ours, "jnp": jitted(lambda x: jnp.astype(x, target), x)}, rounds)
+    theirs = jitted(lambda x: jnp.astype(x, target), x)
+    try:
+        theirs()
+    except jax.errors.JaxRuntimeError:
+        return None
+    times = race({"ours": ours, "jnp": theirs}, rounds)
     return times["ours"] / times["jnp"]
 
 
@@ -169,14 +175,18 @@ def default_casts_table(size: int) -> str:
     """The time of each default cast over that of `jnp.astype`: the medians, and the worst."""
     common = ["float32", "bfloat16", "float16", "int32", "int8", "uint8", "bool"]
     groups: dict[str, dict[Case, float]] = {"common": {}, "other": {}}
+    without_jnp = []
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
         for source in FORMATS:
             for target in FORMATS:
                 is_common = source in (*common, E4M3, E5M2, FP4) and target in common
                 ratio = _default_cast_ratio(source, target, size, 15 if is_common else 3)
-                if ratio > 1.4 and not is_common:  # it may make the list, so measure it well
+                if ratio and ratio > 1.4 and not is_common:  # it may make the list: measure it well
                     ratio = _default_cast_ratio(source, target, size, 15)
-                groups["common" if is_common else "other"][Case(source, target)] = ratio
+                if ratio is None:
+                    without_jnp.append(str(Case(source, target)))
+                else:
+                    groups["common" if is_common else "other"][Case(source, target)] = ratio
             jax.clear_caches()
     rows = []
     for (name, ratios), limit in zip(groups.items(), (1.15, 2), strict=True):
@@ -190,7 +200,10 @@ def default_casts_table(size: int) -> str:
                 "; ".join(f"{case} {ratios[case]:.2f}×" for case in worst),
             ]
         )
-    return table(["default casts", "median time over jnp", "target", "the worst ten"], rows)
+    text = table(["default casts", "median time over jnp", "target", "the worst ten"], rows)
+    if without_jnp:
+        text += f"\n\nXLA cannot compile jnp.astype for {'; '.join(without_jnp)}."
+    return text
 
 
 def default_cast(case: Case) -> Cast:
