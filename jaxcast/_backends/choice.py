@@ -37,6 +37,8 @@ def _is_trivial(source: Format, target: Format) -> bool:
     """Whether StableHLO has less to do than the kernel, which goes by way of float32."""
     if source.name in ("int8", "uint8"):
         return target != FLOAT32
+    if source.name == "int32":
+        return target.bits == 8  # Only here can StableHLO leave out the rounding to odd.
     return source.name == "float8_e5m2" and target in (FLOAT16, BFLOAT16)
 
 

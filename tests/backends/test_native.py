@@ -91,6 +91,7 @@ def kernel_calls(monkeypatch):
         ("float32", "bfloat16", 2**15 - 1, False),
         ("int8", "bfloat16", 2**15, False),
         ("int32", "bfloat16", 2**15, True),
+        ("int32", "float8_e4m3fn", 2**15, False),
         ("float8_e4m3fn", "float32", 2**15, True),
         ("int16", "int8", 2**15, False),  # The kernel has only its general loop for this.
         ("bfloat16", "complex64", 2**15, False),
