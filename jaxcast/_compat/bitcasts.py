@@ -34,6 +34,8 @@ def for_a_kernel() -> Iterator[None]:
 
 def bitcast(x: Array, dtype: Any) -> Array:
     """Between dtypes of one width. A vector needs this too, since `vmap` may add axes to it."""
-    if _is_for_a_kernel.get() or (isinstance(x.size, int) and x.size > _LARGEST_FOLDED):
+    shape = jax.typeof(x).shape  # A Python number has no shape of its own.
+    size = math.prod(shape)
+    if _is_for_a_kernel.get() or (isinstance(size, int) and size > _LARGEST_FOLDED):
         return lax.bitcast_convert_type(x, dtype)
-    return lax.bitcast_convert_type(lax.reshape(x, (1, *x.shape)), dtype).reshape(x.shape)
+    return lax.reshape(lax.bitcast_convert_type(lax.reshape(x, (1, *shape)), dtype), shape)
