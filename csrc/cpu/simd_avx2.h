@@ -37,6 +37,10 @@ inline Halves Split(Pair<U32> x) {
   return {U16(_mm256_unpackhi_epi64(first, second)), U16(_mm256_unpacklo_epi64(first, second))};
 }
 
+inline I16 Saturate(I32 first, I32 second) {
+  return I16(_mm256_packs_epi32(__m256i(first), __m256i(second)));
+}
+
 inline U16 Excess(U16 x, U16 floor) { return U16(_mm256_subs_epu16(__m256i(x), __m256i(floor))); }
 
 inline bool Any(I16 mask) { return _mm256_movemask_epi8(__m256i(mask)) != 0; }

@@ -41,6 +41,10 @@ inline Halves Split(Pair<U32> x) {
   return {U16(_mm512_unpackhi_epi64(first, second)), U16(_mm512_unpacklo_epi64(first, second))};
 }
 
+inline I16 Saturate(I32 first, I32 second) {
+  return I16(_mm512_packs_epi32(__m512i(first), __m512i(second)));
+}
+
 inline U16 Excess(U16 x, U16 floor) { return U16(_mm512_subs_epu16(__m512i(x), __m512i(floor))); }
 
 inline bool Any(I16 mask) { return _mm512_movepi16_mask(__m512i(mask)) != 0; }

@@ -36,6 +36,14 @@ inline Halves Split(Pair<U32> x) {
 }
 inline U16 InOrder(U16 x) { return x; }
 
+// Narrows each value to the nearest that fits, and leaves the lanes in Split's order.
+inline I16 Saturate(I32 first, I32 second) {
+  const auto limit = [](I32 x) {
+    return U32(Min(Max(x, Splat<I32>(INT16_MIN)), Splat<I32>(INT16_MAX))) & 0xFFFF;
+  };
+  return I16(Narrow(limit(first), limit(second)));
+}
+
 // The difference, or 0 if that would be negative.
 inline U16 Excess(U16 x, U16 floor) { return Max(x, floor) - floor; }
 

@@ -166,6 +166,62 @@ class ToFloatStochastically {
   I32 limit_, first_field_, drop_at_zero_;
 };
 
+// The same cast, but faster. The fraction's first bits nearly always decide the result, so this
+// estimates each code. A vector with a doubtful lane, NaN or infinity goes to the class above.
+class ToFloatByEstimate {
+ public:
+  static bool Applies(const Cast& cast) { return ToFloatStochastically::Applies(cast); }
+
+  explicit ToFloatByEstimate(const Cast& cast)
+      : in_full_(cast),
+        least_normal_(Splat<I32>((float32::kBias + cast.target.min_exponent()) << 23)),
+        offset_(U32(1 - least_normal_)),
+        fraction_bits_(Splat<U32>(float32::kMantissaBits - cast.target.mantissa_bits)),
+        limit_(Splat<I16>(cast.modes.positive_limit)),
+        sign_bit_(Splat<U16>(cast.target.sign_bit())) {
+    const U32 infinity = Splat<U32>(float32::kInfinity);
+    below_infinity_ = Codes(Estimate(infinity, U32{}), Estimate(infinity, U32{})) - 1;
+  }
+
+  U16 operator()(Pair<U32> bits, Pair<U32> noise) const {
+    const U32 first = Estimate(bits[0], noise[0]), second = Estimate(bits[1], noise[1]);
+    const I16 codes = Codes(first, second);
+    if (__builtin_expect(Any(IsInDoubt(first, second) | (codes > below_infinity_)), false))
+      return in_full_(bits, noise);
+    const U16 sign = IsNegative(U16(Saturate(I32(bits[0]), I32(bits[1])))) & sign_bit_;
+    return InOrder(U16(Min(codes, limit_)) | sign);
+  }
+
+ private:
+  // The code plus the noise, in fixed point. In units of its last place, rounding the sum moves it
+  // by up to a half, and cutting the noise short takes away less than 1. The offset adds 1, so it
+  // is too high by at most 1.5, and too low by less than 0.5.
+  U32 Estimate(U32 bits, U32 noise) const {
+    // A normal value is doubled, and a smaller one is added to the least normal. Either way, the
+    // sum's bits are those of the least normal, plus the code and its fraction.
+    const I32 magnitude = I32(bits & float32::kMagnitudeMask);
+    const U32 sum = U32(F32(magnitude) + F32(Max(magnitude, least_normal_)));
+    return sum + offset_ + ShiftLanesRight(noise, 32 - fraction_bits_);
+  }
+
+  I16 Codes(U32 first, U32 second) const {
+    return Saturate(I32(ShiftLanesRight(first, fraction_bits_)),
+                    I32(ShiftLanesRight(second, fraction_bits_)));
+  }
+
+  // An estimate's error can reach its code only if its fraction is 0 or 1.
+  I16 IsInDoubt(U32 first, U32 second) const {
+    const U32 mask = ShiftLanesLeft(Splat<U32>(1), fraction_bits_) - 2;
+    return I16(Min(first & mask, second & mask) == 0);
+  }
+
+  ToFloatStochastically in_full_;
+  I32 least_normal_;
+  U32 offset_, fraction_bits_;
+  I16 limit_, below_infinity_;
+  U16 sign_bit_;
+};
+
 // To float16, to nearest even, by the hardware. That cannot tell an overflow from infinity.
 class ToNearestFloat16 {
  public:
@@ -258,7 +314,7 @@ bool WithTarget(const Cast& cast, Run&& run) {
              R::kStochastic>(cast.modes.rounding, [&](auto mode) {
     constexpr R kMode = decltype(mode)::value;
     offer(kType<ToBfloat16<kMode>>);
-    if constexpr (kMode == R::kStochastic) offer(kType<ToFloatStochastically>);
+    if constexpr (kMode == R::kStochastic) offer(kType<ToFloatByEstimate>);
     if constexpr (kMode != R::kStochastic) offer(kType<ToSmallFloat<kMode>>);
     if constexpr (kMode == R::kNearestEven) offer(kType<ToNearestFloat16>);
     if constexpr (kMode == R::kNearestEven || kMode == R::kTowardZero)

@@ -38,6 +38,7 @@ class Case(NamedTuple):
     offsets: tuple = (0, 0)
     keys: np.ndarray | None = None  # one for each row
     skipped: int = 0
+    bits: np.ndarray | None = None
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +111,8 @@ def serialize(job):
     cast = Cast.of(source, target, rounding, overflow or default_overflow(source, target), nan)
     bits = words = samples.random_bits(x.size if rounding == "stochastic" else 0)
     row_size = 0
+    if job.bits is not None:
+        bits = words = job.bits
     if job.keys is not None:
         words = np.asarray(randomness.scramble(job.keys).stacked())
         row_size = (job.skipped + x.size) // len(job.keys)
@@ -156,6 +159,35 @@ def test_the_fast_loops_on_every_hard_input(source, engine, simulate):
     targets += ["float4_e2m1fn", "int2", "uint4", "int8", "uint16", "int32", *NEWER[:2]]
     modes = [(t, m) for t in targets for m in samples.distinct_modes(FORMATS[source], FORMATS[t])]
     simulate([Case(x, t, m, engine) for t, m in [*modes, *((t, {"nan": 1}) for t in targets)]])
+
+
+def least_bits_that_round_away(x, target):
+    """Found by bisection, with the reference. An exact value gets the largest bits."""
+
+    def cast(bits):
+        return reference.astype(x, target, overflow="saturate", random_bits=bits, **SR)
+
+    bits = np.zeros(x.size, np.uint32)
+    inward = cast(bits)
+    for place in reversed(range(32)):
+        trial = bits + np.uint32(2**place)
+        bits = np.where(cast(trial - np.uint32(1)) == inward, trial, bits)
+    return bits
+
+
+@pytest.mark.parametrize(
+    "target", ["float16", "float8_e4m3fn", "float8_e5m2", "float8_e3m4", "float4_e2m1fn"]
+)
+def test_random_bits_on_each_side_of_a_carry(target, simulate):
+    """One lane near a carry changes the path of its whole vector, so easy ones lie between them."""
+    rng, count, stride = np.random.default_rng(0), 1500, 33
+    exponents = np.log2(float(FORMATS[target].max)) * rng.uniform(-2.5, 1, count) - 1
+    near = (rng.choice([-1, 1], count) * 2**exponents).astype(np.float32)
+    distances = rng.choice([-1, 1], count) * (2 ** rng.uniform(-1, 21, count)).astype(np.int64)
+    x, bits = np.ones(count * stride, np.float32), np.full(count * stride, 2**31, np.uint32)
+    x[::stride] = near
+    bits[::stride] = (least_bits_that_round_away(near, target) + distances).clip(0, 2**32 - 1)
+    simulate([Case(x, target, SR, engine, bits=bits) for engine in (PORTABLE, AVX2, AVX512)])
 
 
 @pytest.mark.parametrize("engine", ENGINES)
