@@ -69,7 +69,7 @@ notebooks: $(VENV)/.group-notebooks $(VENV)/.package
 # Needs JAX for CUDA, nvcc, scikit-build-core, pytest, chex, Hypothesis and Optax; and no network.
 # Compiling dominates, so several processes share the GPU. No failure stops the steps after it.
 GPU_TESTS := tests/test_tree.py \
-	$(addprefix tests/,cast jaxprs scaled layouts diagnostics products training transform) \
+	$(addprefix tests/,cast jaxprs scaled layouts diagnostics matmul training interp passes) \
 	$(patsubst %,tests/backends/test_%.py,pairs lowering native libraries neighbours)
 test-gpu:
 	$(PYTHON) -c "import jax; jax.devices('cuda')"

@@ -14,7 +14,7 @@ from timing import Call, jitted, race, table
 
 import jaxcast
 from jaxcast import ScaledFormat
-from jaxcast._products.narrow import narrow_dot
+from jaxcast._matmul.narrow import narrow_dot
 
 FORMATS: dict[str, Any] = {
     "nvfp4": "nvfp4",

@@ -13,8 +13,8 @@ from timing import jitted, race, table, values
 from whole import compile_seconds
 
 import jaxcast
-from jaxcast._products.recipes import NAMED
-from jaxcast._products.rounding import HADAMARD
+from jaxcast._matmul.recipes import NAMED
+from jaxcast._matmul.rounding import HADAMARD
 
 MATRIX = ((1,), (0,)), ((), ())
 

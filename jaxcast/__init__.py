@@ -9,19 +9,19 @@ from jaxcast._diagnostics.stats import CastStats, stats
 from jaxcast._formats.errors import CastError
 from jaxcast._formats.formats import FloatFormat
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._products.dot import dot_general
-from jaxcast._products.gradients import round_gradient
-from jaxcast._products.recipes import Recipe
+from jaxcast._interp.sites import Site
+from jaxcast._matmul.dot import dot_general
+from jaxcast._matmul.gradients import round_gradient
+from jaxcast._matmul.recipes import Recipe
+from jaxcast._passes.audit.audit import audit
+from jaxcast._passes.audit.audit_products import audit_products
+from jaxcast._passes.audit.report import Entry, Origin, Report
+from jaxcast._passes.autocast.autocast import autocast
+from jaxcast._passes.dequantize.dequantizing import dequantizing
+from jaxcast._passes.harden import harden
+from jaxcast._passes.simulate.simulate import simulate
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
-from jaxcast._transform.audit import audit
-from jaxcast._transform.audit_products import audit_products
-from jaxcast._transform.autocast import autocast
-from jaxcast._transform.dequantizing import dequantizing
-from jaxcast._transform.harden import harden
-from jaxcast._transform.report import Entry, Origin, Report
-from jaxcast._transform.simulate import simulate
-from jaxcast._transform.sites import Site
 
 __version__ = "0.2.0"
 

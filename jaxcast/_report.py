@@ -1,5 +1,5 @@
 """Stored pickles look for these classes here."""
 
-from jaxcast._transform.report import Entry, Report
+from jaxcast._passes.audit.report import Entry, Report
 
 __all__ = ["Entry", "Report"]

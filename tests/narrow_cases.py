@@ -6,7 +6,7 @@ import numpy as np
 from jaxcast import Quantized, ScaledFormat, dot_general
 from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.parser import parse_scaled
-from jaxcast._products.narrow import narrow_dot
+from jaxcast._matmul.narrow import narrow_dot
 
 LARGEST = np.finfo(np.float32).max
 

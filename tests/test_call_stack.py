@@ -7,7 +7,7 @@ from helpers import cpu_mesh
 from jax import P, lax
 from jax.experimental import pallas as pl
 
-from jaxcast._compat import call_stack
+from jaxcast._jax import call_stack
 
 CONSTRUCTS = {
     "plain": (True, lambda f, x: f(x)),

@@ -12,6 +12,8 @@ PACKAGE = Path(jaxcast.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     "_compat",
+    "_jax",
+    "_xla",
     "_formats",
     "reference",
     "_bits",
@@ -22,11 +24,12 @@ LAYERS = [
     "_layouts",
     "_diagnostics",
     "_trees",
-    "_products",
+    "_matmul",
     "_training",
-    "_transform",
+    "_interp",
+    "_passes",
     "_selfcheck",
-    "_report tree checkpoint optim",
+    "_report _transform tree checkpoint optim",
     "__init__ __main__",
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
@@ -47,5 +50,5 @@ def test_imports(path):
     for name in imported(path):
         if name.startswith("jaxcast."):
             assert HEIGHTS[name.split(".")[1]] <= HEIGHTS[own], name
-    forbidden = r"jax\._src" if own == "_compat" else r"jax\.(_src|core|interpreters)\b"
+    forbidden = r"jax\._src" if own in ("_jax", "_xla") else r"jax\.(_src|core|interpreters)\b"
     assert not re.search(forbidden, "\n".join([path.read_text(encoding="utf-8"), *imported(path)]))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._backends import libraries
 from jaxcast._bits import lanes, randomness
 from jaxcast._formats.formats import BOOL, Float, Format
@@ -82,7 +82,7 @@ def _call(cast: Cast, x: Array, *noise: Array, row_size: int = 0) -> Array:
 
 
 def _uint64(value: int) -> Any:
-    return _compat.ir.Attribute.parse(f"{value} : ui64")  # NumPy scalars fail from 2**63 on
+    return _jax.ir.Attribute.parse(f"{value} : ui64")  # NumPy scalars fail from 2**63 on
 
 
 @functools.cache
@@ -91,27 +91,27 @@ def _register_partitioner() -> None:
     jax.ffi.register_ffi_target_as_batch_partitionable(libraries.TARGET)
 
 
-def _lower_call(ctx: _compat.Context, *operands: Any, cast: Cast, row_size: int, dtype: Any) -> Any:
+def _lower_call(ctx: _jax.Context, *operands: Any, cast: Cast, row_size: int, dtype: Any) -> Any:
     structs = {
         name: {member: _uint64(value) for member, value in struct.items()}
         for name, struct in attributes(cast).items()
     }
     x: Any = ctx.avals_in[0]
     extra = {}
-    if _compat.is_partitioned(ctx):
-        if not _compat.can_partition(x.shape):
+    if _jax.is_partitioned(ctx):
+        if not _jax.can_partition(x.shape):
             raise ValueError(
                 "backend='custom_call' cannot be sharded when an axis has 2**31 elements or more. "
                 "Reshape x, or use backend='stablehlo'."
             )
         _register_partitioner()
-        extra = _compat.batch_partitioning(x.shape, len(operands))
+        extra = _jax.batch_partitioning(x.shape, len(operands))
     rule = jax.ffi.ffi_lowering(libraries.TARGET, extra_attributes=extra)
     return rule(ctx, *operands, row_size=_uint64(row_size), **structs)
 
 
 # `jax.ffi.ffi_call` cannot carry a sharding rule. This primitive only ever appears in a lowering.
-_call_p = _compat.primitive(
+_call_p = _jax.primitive(
     "jaxcast_custom_call",
     lambda x, *_, cast, row_size, dtype: x.update(dtype=dtype),
     _lower_call,

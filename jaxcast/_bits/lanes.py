@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast import _compat
-from jaxcast._compat.bitcasts import bitcast
 from jaxcast._formats.formats import BOOL, FLOAT32, Float, Format, Integer
+from jaxcast._xla import scheduling
+from jaxcast._xla.bitcasts import bitcast
 
 #: A lane, or a constant that stands for one.
 Lane = Array | int
@@ -171,7 +172,7 @@ def _float6_value(code: Array, format: Float) -> Array:
     subnormal = unsigned(as_value(magnitude, FLOAT32) * 2.0**format.step_exponent)
     wide = select(magnitude < 1 << format.mantissa_bits, subnormal, wide)
     value = as_float(wide | code >> (format.bits - 1) << 31, FLOAT32)
-    if _compat.may_be_embedded(value):
+    if scheduling.may_be_embedded(value):
         value = lax.optimization_barrier(value)  # This keeps the result from being folded.
     return lax.convert_element_type(value, np.dtype(format.name))
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
+from jaxcast import _jax
 
 # Threefry-2x32 (Salmon et al., 2011), as the cipher under the all-zero key.
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -76,7 +76,7 @@ def use_up(key: Any) -> None:
     """Checks a key, and has `jax_debug_key_reuse` count it as used."""
     if not isinstance(key, Scrambled):
         check_key(key)
-    if _is_typed(key) and _compat.checks_key_reuse():
+    if _is_typed(key) and _jax.checks_key_reuse():
         jax.random.bits(key, (0,))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcast import _compat
+from jaxcast import _compat, _jax
 from jaxcast._bits import randomness
 from jaxcast._cast import primitive
 from jaxcast._cast.operands import Operand, is_narrowed, operand, result_dtype, stand_in, with_noise
@@ -78,11 +78,11 @@ def astype(
     Array([-3,  0, 44, -1], dtype=int8)
     """
     result = None
-    if nan is None and random_bits is None and _is_concrete(x) and not _compat.is_traced(key):
+    if nan is None and random_bits is None and _is_concrete(x) and not _jax.is_traced(key):
         # Checking the arguments takes longer than a small cast, so remember the outcome.
         with contextlib.suppress(TypeError):  # bad or unhashable: the long way says which
             options: Any = dtype, rounding, overflow, backend, key is not None
-            if call := _shortcut(x.dtype, *options, _compat.x64_enabled()):
+            if call := _shortcut(x.dtype, *options, _jax.x64_enabled()):
                 result = call(x) if key is None else _call_with_key(call, x, key)
     if result is None:
         target = result_dtype(dtype)
@@ -102,7 +102,7 @@ def _placed(x: Array, copy: bool, device: Any) -> Array:
 
 
 def _is_concrete(x: Any) -> TypeGuard[Array]:
-    return not _compat.is_traced(x) and isinstance(x, Array)
+    return not _jax.is_traced(x) and isinstance(x, Array)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -154,7 +154,7 @@ def run(request: Request, x: Operand, key: Any, random_bits: Any) -> Array:
     check_randomness(request.rounding, key=key, random_bits=random_bits)
     if key is not None:
         randomness.use_up(key)
-    if _compat.is_traced(x.data, key, random_bits) or request.overflow == "raise":
+    if _jax.is_traced(x.data, key, random_bits) or request.overflow == "raise":
         return _bind(request, x.data, key, random_bits)
     if random_bits is not None:
         check_random_bits(random_bits, x.shape)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._backends.producers import producer
 from jaxcast._bits import lanes, randomness
 from jaxcast._bits.losses import Losses, either, find
@@ -19,6 +19,7 @@ from jaxcast._bits.reductions import fold
 from jaxcast._cast.operands import Operand, elements_type, parts
 from jaxcast._cast.request import Measure
 from jaxcast._formats.formats import Format, format_of
+from jaxcast._xla import scheduling
 
 
 class _ElementCast(NamedTuple):
@@ -107,22 +108,22 @@ def _batch(axis_data: Any, operands: Any, axes: Any, **params: Any) -> tuple[Arr
     if all(axis is None for axis in axes):
         return counts_p.bind(*operands, **params), None
     params["batch_rank"] += 1
-    return counts_p.bind(*_compat.batch_in_front(axis_data, operands, axes), **params), 0
+    return counts_p.bind(*_jax.batch_in_front(axis_data, operands, axes), **params), 0
 
 
 def _lower(
-    ctx: _compat.Context, *operands: Any, measure: Measure, counter: Any, batch_rank: int
+    ctx: _jax.Context, *operands: Any, measure: Measure, counter: Any, batch_rank: int
 ) -> Any:
-    platform, is_constant = _compat.platform(ctx), producer(ctx, operands[0]) == "constant"
+    platform, is_constant = _jax.platform(ctx), producer(ctx, operands[0]) == "constant"
 
     def body(data: Array, *noise: Array) -> Array:
-        data = _compat.unfolded(data, platform, is_constant)
+        data = scheduling.unfolded(data, platform, is_constant)
         return Elements(measure, platform, data, *noise).counts(counter, batch_rank)
 
-    return _compat.lower_function(body, ctx, *operands)
+    return _jax.lower_function(body, ctx, *operands)
 
 
 #: Gives the four counts of `Losses`, of dtype `counter`, over all but `batch_rank` leading axes.
-counts_p = _compat.primitive(
+counts_p = _jax.primitive(
     "jaxcast_counts", _abstract_eval, _lower, sees_operands=True, batch=_batch
 )

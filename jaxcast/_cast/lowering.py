@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 from jax import Array, lax
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._backends import custom_call, producers, stablehlo
 from jaxcast._backends.choice import native_from
 from jaxcast._backends.stablehlo.guarded import Producer
 from jaxcast._cast import checks
 from jaxcast._cast.operands import Operand, parts
 from jaxcast._cast.request import Request
-from jaxcast._compat.eager import is_program_of
 from jaxcast._formats.formats import Float, format_of
 from jaxcast._formats.modes import Cast
+from jaxcast._xla import scheduling
+from jaxcast._xla.eager import is_program_of
 
 
 class _Plan(NamedTuple):
@@ -30,27 +31,27 @@ class _Plan(NamedTuple):
     producer: Producer = "unknown"
 
 
-def lower_astype(ctx: _compat.Context, *operands: Any, **params: Any) -> Any:
+def lower_astype(ctx: _jax.Context, *operands: Any, **params: Any) -> Any:
     """Plans a cast, in view of its operand. Casts with the same plan share their lowering."""
-    request, platform = Request(**params), _compat.platform(ctx)
+    request, platform = Request(**params), _jax.platform(ctx)
     source = Operand(ctx.avals_in[0], request.words_of)
-    cast, partitioned = request.cast(source.dtype), _compat.is_partitioned(ctx)
-    if _compat.is_exporting(ctx):
+    cast, partitioned = request.cast(source.dtype), _jax.is_partitioned(ctx)
+    if _jax.is_exporting(ctx):
         _check_exportable(request, cast)
         plan = _Plan(request, platform)
     else:
         # A kernel knows its elements' indices only if it has the whole array.
-        awkward = request.noise in ("key", "seed") or not _compat.can_partition(source.shape)
+        awkward = request.noise in ("key", "seed") or not _jax.can_partition(source.shape)
         eager = not partitioned and _is_whole_program(ctx, request, source)
         least = native_from(
             request.backend, cast, platform, splits_badly=partitioned and awkward, eager=eager
         )
         native = least is not None and math.prod(source.shape) >= least
         plan = _Plan(request, platform, native, partitioned, producers.producer(ctx, operands[0]))
-    return _compat.lower_function(functools.partial(_planned_p.bind, plan=plan), ctx, *operands)
+    return _jax.lower_function(functools.partial(_planned_p.bind, plan=plan), ctx, *operands)
 
 
-def _is_whole_program(ctx: _compat.Context, request: Request, source: Operand) -> bool:
+def _is_whole_program(ctx: _jax.Context, request: Request, source: Operand) -> bool:
     """Whether the call is eager, and one call of a kernel would do all of its work."""
     is_real = "c" not in (source.dtype.kind, request.dtype.kind)
     return is_real and request.via is None and is_program_of(ctx, "jaxcast_astype")
@@ -89,7 +90,7 @@ def portable(request: Request, data: Array, noise: Array | None = None) -> Array
 
 
 def _body(plan: _Plan, data: Array, noise: Array | None = None) -> Array:
-    data = _compat.unfolded(data, plan.platform, plan.producer == "constant")
+    data = scheduling.unfolded(data, plan.platform, plan.producer == "constant")
     request, source = plan.request, Operand(data, plan.request.words_of)
     x = source.value()
     if checks.can_fire(request.overflow, request.cast(x.dtype)):
@@ -105,9 +106,9 @@ def _planned_shape(x: Any, *_: Any, plan: _Plan) -> Any:
     return x.update(shape=shape, dtype=plan.request.dtype, sharding=None)
 
 
-def _lower_planned(ctx: _compat.Context, *operands: Any, plan: _Plan) -> Any:
-    return _compat.lower_function(functools.partial(_body, plan), ctx, *operands)
+def _lower_planned(ctx: _jax.Context, *operands: Any, plan: _Plan) -> Any:
+    return _jax.lower_function(functools.partial(_body, plan), ctx, *operands)
 
 
 # JAX lowers this once for each plan and shape. It only ever appears in a lowering.
-_planned_p = _compat.primitive("jaxcast_planned", _planned_shape, _lower_planned)
+_planned_p = _jax.primitive("jaxcast_planned", _planned_shape, _lower_planned)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._bits import randomness
 from jaxcast._formats.formats import (
     BOOL,
@@ -31,7 +31,7 @@ _DType = np.dtype[Any]
 
 def is_narrowed(dtype: _DType) -> bool:
     """Whether JAX would silently narrow this dtype, as it does with `jax_enable_x64` off."""
-    return format_of(dtype).bits == 64 and not _compat.x64_enabled()
+    return format_of(dtype).bits == 64 and not _jax.x64_enabled()
 
 
 def result_dtype(dtype: Any) -> _DType:
@@ -74,7 +74,7 @@ class Operand(NamedTuple):
 
 def elements_type(data: Any, words_of: _DType | None) -> Any:
     """The abstract value of an operand, without its axis of words."""
-    if _compat.is_unreduced(data):
+    if _jax.is_unreduced(data):
         raise ValueError(
             "Cannot cast an unreduced array: rounding each device's term is not rounding their "
             "sum. Reduce it first, with jax.sharding.reshard or jax.lax.psum."
@@ -109,7 +109,7 @@ def operand(x: Any) -> Operand:
         raise TypeError("A cast would drop the mask of a masked array. Pass x.filled(value).")
     if isinstance(x, np.ndarray) and not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder("="))
-    if is_narrowed(x.dtype) and not _compat.is_traced(x):
+    if is_narrowed(x.dtype) and not _jax.is_traced(x):
         little = np.asarray(x, x.dtype.newbyteorder("<"), order="C")
         return Operand(little[..., None].view("<u4"), x.dtype)
     return Operand(x)
@@ -174,5 +174,5 @@ def with_noise(x: Operand, key: Any, random_bits: Any) -> tuple[list[Any], dict[
 
 def varying_alike(*operands: Any) -> list[Any]:
     """Inside `shard_map`, the operands of one primitive must vary over the same axes."""
-    axes = frozenset().union(*map(_compat.varying_axes, operands))
-    return [_compat.varying_over(axes, value) for value in operands]
+    axes = frozenset().union(*map(_jax.varying_axes, operands))
+    return [_jax.varying_over(axes, value) for value in operands]

@@ -11,14 +11,15 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._cast import checks, lowering
 from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import Operand, elements_type
 from jaxcast._cast.request import Request
 from jaxcast._cast.scope import own_code
-from jaxcast._compat import bitcasts, call_stack, reduced
 from jaxcast._formats.formats import Float, format_of
+from jaxcast._jax import call_stack, reduced
+from jaxcast._xla import bitcasts
 
 
 def _abstract_eval(x: Any, *noise: Any, dtype: Any, words_of: Any = None, **_: Any) -> Any:
@@ -28,7 +29,7 @@ def _abstract_eval(x: Any, *noise: Any, dtype: Any, words_of: Any = None, **_: A
 def _batch(axis_data: Any, operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:
     if all(axis is None for axis in axes) or (len(operands) == 1 and "words_of" not in params):
         return astype_p.bind(*operands, **params), axes[0]
-    return astype_p.bind(*_compat.batch_in_front(axis_data, operands, axes), **params), 0
+    return astype_p.bind(*_jax.batch_in_front(axis_data, operands, axes), **params), 0
 
 
 def _astype_impl(*operands: Array, **params: Any) -> Array:
@@ -42,7 +43,7 @@ def _astype_impl(*operands: Array, **params: Any) -> Array:
         request = dataclasses.replace(
             request, overflow="saturate_keep_inf", label=None, shards=None
         )
-    return _compat.run_compiled(astype_p, *operands, **request.params())
+    return _jax.run_compiled(astype_p, *operands, **request.params())
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -69,7 +70,7 @@ def _cast_derivative(x: Array, dtype: np.dtype[Any], backend: Any, staged: bool 
         x = lax.real(x)
     if x.dtype == dtype and not jax.typeof(x).weak_type:
         return x
-    if _compat.is_unreduced(jax.typeof(x)):
+    if _jax.is_unreduced(jax.typeof(x)):
         # This is the cotangent of a reduced value. As in `jnp.astype`, each device casts its term.
         return lax.convert_element_type(x, dtype)
     request = Request(dtype, "nearest_even", "nonfinite", None, backend)
@@ -94,7 +95,7 @@ def _inline(request: Request, *operands: Array) -> Array:
     wide = request.words_of is not None or request.target.bits > 32
     wide |= not isinstance(size, int) or size >= 2**32
     # 64-bit types are on only where they are needed, since a TPU has none.
-    with jax.enable_x64(wide or _compat.x64_enabled()), bitcasts.for_a_kernel():
+    with jax.enable_x64(wide or _jax.x64_enabled()), bitcasts.for_a_kernel():
         result = lowering.portable(request, *map(reduced.as_plain, operands))
     result = lax.convert_element_type(result, request.dtype)  # This drops any weak type.
     return reduced.like(result, operands[0])
@@ -104,10 +105,10 @@ def _jvp(request: Request, primals: Sequence[Array], tangents: Sequence[Any]) ->
     inline = request.backend == "inline"
     result = apply(request, *primals) if inline else astype_p.bind(*primals, **request.params())
     tangent = tangents[0]
-    if isinstance(tangent, _compat.Zero) or not (
+    if isinstance(tangent, _jax.Zero) or not (
         _is_inexact(primals[0].dtype) and _is_inexact(request.dtype)
     ):
-        return result, _compat.Zero(jax.typeof(result).to_tangent_aval())
+        return result, _jax.Zero(jax.typeof(result).to_tangent_aval())
     return result, _cast_derivative(tangent, request.dtype, request.backend, staged=True)
 
 
@@ -117,12 +118,12 @@ _differentiable = jax.custom_jvp(_inline, nondiff_argnums=(0,))
 @_differentiable.defjvp
 def _inline_jvp(request: Request, primals: Any, tangents: Any) -> tuple[Array, Any]:
     result, tangent = _jvp(request, primals, tangents)
-    return result, _compat.instantiate_zeros(tangent)
+    return result, _jax.instantiate_zeros(tangent)
 
 
 def _transpose(cotangent: Any, x: Any, *noise: Any, **params: Any) -> list[Any]:
     request, rest = Request(**params), [None] * len(noise)
-    if isinstance(cotangent, _compat.Zero) or not (
+    if isinstance(cotangent, _jax.Zero) or not (
         _is_inexact(x.aval.dtype) and _is_inexact(request.dtype)
     ):
         return [None, *rest]
@@ -130,7 +131,7 @@ def _transpose(cotangent: Any, x: Any, *noise: Any, **params: Any) -> list[Any]:
 
 
 #: Its parameters are a `Request`, whose `Encoding` describes its operands.
-astype_p = _compat.primitive(
+astype_p = _jax.primitive(
     "jaxcast_astype",
     _abstract_eval,
     lowering.lower_astype,

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._backends.stablehlo import is_within
 from jaxcast._cast.astype import make_request, run
 from jaxcast._cast.operands import float_operand
 from jaxcast._cast.scope import own_code
-from jaxcast._compat import reduced
 from jaxcast._formats.formats import Float, FloatFormat, Format, format_named, format_of
 from jaxcast._formats.modes import Overflow, Rounding, check_name
 from jaxcast._formats.parser import parse_format
 from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._jax import reduced
 
 
 @own_code
@@ -71,7 +71,7 @@ def round_to(
     dtype = jax.dtypes.canonicalize_dtype(source.dtype)
     chosen = "stablehlo" if backend == "auto" else backend  # no kernel rounds in place
     request = make_request(source, dtype, rounding, overflow, nan, chosen, grid)
-    if grad == "clip" and _compat.is_traced(source.data):
+    if grad == "clip" and _jax.is_traced(source.data):
         source = source._replace(data=_clip_derivative(reduced.as_varying(source.data), grid))
     return run(request, source, key, random_bits)
 

@@ -14,19 +14,19 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcast import _compat
+from jaxcast import _compat, _jax
 from jaxcast._cast.astype import make_request
 from jaxcast._cast.counting import counts_p
 from jaxcast._cast.operands import Operand, float_operand, operand, with_noise
 from jaxcast._cast.request import Measure
 from jaxcast._cast.scope import own_code
-from jaxcast._compat import reduced
 from jaxcast._diagnostics.tables import Table
 from jaxcast._formats.formats import FloatFormat, format_named
 from jaxcast._formats.modes import Rounding, check_randomness
 from jaxcast._formats.parser import AnyFormat, parse_format
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._formats.unscaled import parse_dtype
+from jaxcast._jax import reduced
 from jaxcast._scaled.quantize import on_auto_axes
 from jaxcast._scaled.request import ScaledRequest, checked_arguments
 from jaxcast._scaled.scales import Scales
@@ -97,7 +97,7 @@ class CastStats:
 
 def _is_known(count: Any) -> bool:
     numeric = isinstance(count, int | float | np.number | np.ndarray | Array)
-    return numeric and not _compat.is_traced(count)
+    return numeric and not _jax.is_traced(count)
 
 
 def _show(numbers: Any, style: str) -> str:

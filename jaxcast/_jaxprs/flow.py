@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from jax.extend.core import Literal
 
-from jaxcast._compat import jaxprs
+from jaxcast import _compat
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import Kind
 
@@ -66,7 +66,7 @@ class Flow(Generic[Mark]):
             branches = [self.through(body, operands[1:]) for body in node.bodies]
             return [functools.reduce(self.join, marks) for marks in zip(*branches, strict=True)]
         if node.kind is Kind.SCAN:
-            fixed, carried = jaxprs.scan_counts(node.params)
+            fixed, carried = _compat.scan_counts(node.params)
             end = fixed + carried
             return self._loop(node.bodies[0], operands[:fixed], operands[fixed:end], operands[end:])
         test, step = node.bodies

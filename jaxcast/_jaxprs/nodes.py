@@ -12,8 +12,9 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jaxcast import _compat
 from jaxcast._cast.scope import OWN_SCOPE
-from jaxcast._compat import jaxprs
+from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.primitives import bodies_of, kind_of
 
 
@@ -21,7 +22,7 @@ class Body:
     """A jaxpr that lies inside the node `outer`, or is the whole program."""
 
     def __init__(self, jaxpr: Any, outer: Node | None = None) -> None:
-        self.jaxpr, self.constants = jaxprs.parts_of(jaxpr)
+        self.jaxpr, self.constants = _compat.parts_of(jaxpr)
         self.nodes = [Node(eqn, outer) for eqn in self.jaxpr.eqns]
 
     def walk(self, *, into_own: bool = False) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
 from jax.extend.core import primitives as exported
 
-from jaxcast._compat import jaxprs
+from jaxcast._jax import jaxprs
 
 
 class Kind(enum.Enum):

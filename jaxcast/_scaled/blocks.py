@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
 from jaxcast._bits.reductions import fold
-from jaxcast._compat.partitioning import by_partitioning
 from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._xla import scheduling
+from jaxcast._xla.partitioning import by_partitioning
 
 Shape = tuple[int, ...]
 
@@ -124,7 +124,7 @@ def _band_maxima(x: Array, axis: int) -> Array:
     if over:
         rest = lax.slice_in_dim(x, -over, None, axis=axis).max(axis, keepdims=True)
         bands = jnp.concatenate([bands, rest], axis)
-    return _compat.stored(bands)
+    return scheduling.stored(bands)
 
 
 def shard_count(mesh: Any, names: Any) -> int:

@@ -17,11 +17,11 @@ from jaxcast._bits import randomness
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import result_dtype, varying_alike
 from jaxcast._cast.scope import own_code
-from jaxcast._compat import reduced
 from jaxcast._formats.errors import outside_level
 from jaxcast._formats.modes import Rounding
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, element_of, scale_of, storable
+from jaxcast._jax import reduced
 from jaxcast._scaled.blocks import Shape, at_rank, shard_count
 from jaxcast._scaled.quantized import Quantized, blocks_in, without_float6_constant
 from jaxcast._scaled.request import ScaledRequest, ScaleRounding, checked_arguments

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import is_real_float
 from jaxcast._cast.scope import own_code
@@ -21,6 +21,7 @@ from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, name_of, storable
 from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._scaled.blocks import Blocks, Shape, at_rank, axis_from_end, blocks_of, scale_shape
+from jaxcast._xla import scheduling
 
 
 def value_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -348,8 +349,8 @@ def without_float6_constant(q: Quantized) -> Quantized:
     XLA crashes on a small constant of 6-bit floats, unless a cast reads it at once.
     """
     data = q.data
-    if format_of(data.dtype).bits != 6 or _compat.is_traced(data):
+    if format_of(data.dtype).bits != 6 or _jax.is_traced(data):
         return q
-    if not _compat.may_be_embedded(data):
+    if not scheduling.may_be_embedded(data):
         return q
     return dataclasses.replace(q, data=astype(astype(data, np.float32), data.dtype))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
 from jaxcast._bits import arithmetic
 from jaxcast._bits.decode import Fields, decode
 from jaxcast._bits.lanes import as_float, load, maximum, minimum, resize, select, signed, unsigned
@@ -15,6 +14,7 @@ from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import FLOAT32, FLOAT64, Float
 from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales, scale_of
 from jaxcast._scaled.blocks import Blocks, at_rank, largest_across_shards
+from jaxcast._xla import scheduling
 
 
 class Scales(NamedTuple):
@@ -60,7 +60,7 @@ def choose(format: ScaledFormat, blocks: Blocks, x: Array, rule: Any, given: Sca
         ideal = arithmetic.divide(ideal, each)
     ideal = as_float(select(finite, ideal, FLOAT32.nan_code), FLOAT32)
     # Or else XLA works out each block's scale again for every element.
-    scale = _compat.stored(astype(ideal, format.scale, rounding=rule, overflow="saturate"))
+    scale = scheduling.stored(astype(ideal, format.scale, rounding=rule, overflow="saturate"))
 
     zero_point = given.zero_point
     if format.zero_point and zero_point is None:
@@ -81,7 +81,7 @@ def _divided_by(numerator: Array, denominator: float) -> Array:
 def _tensor_scale(format: ScaledFormat, amax: Array) -> Array:
     (overall,) = largest_across_shards([amax], range(amax.ndim))
     code = _divided_by(overall, scale_of(format).max * element_of(format).max)
-    code = _compat.stored(select(code == 0, FLOAT32.encode(1.0), code))
+    code = scheduling.stored(select(code == 0, FLOAT32.encode(1.0), code))
     return at_rank(as_float(code, FLOAT32), amax.ndim)
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast import _compat
+from jaxcast import _jax
 from jaxcast._bits.lanes import select
 from jaxcast._cast import primitive
 from jaxcast._cast.astype import astype
@@ -27,6 +27,7 @@ from jaxcast._formats.scaled import ScaledFormat, element_of, has_power_scales
 from jaxcast._scaled import elements
 from jaxcast._scaled.blocks import Blocks
 from jaxcast._scaled.scales import Scales, fields
+from jaxcast._xla import scheduling
 
 #: Where an element is rounded before its zero point is added.
 _UNBOUNDED = FORMATS["int32"]
@@ -207,7 +208,7 @@ def _body(stage: Stage, platform: str, partitioned: bool, *operands: Array) -> A
         result = compute(Hardware(multiplies=multiplies), *operands)
         if isinstance(stage, FakeQuantizeStage) and platform == "cpu":
             # Unless the result is stored, each call of a chain computes those before it again.
-            result = _compat.stored(result)
+            result = scheduling.stored(result)
     return result.reshape(operands[0].shape)
 
 
@@ -215,16 +216,16 @@ def _abstract_eval(x: Any, *_: Any, stage: Stage) -> Any:
     return x.update(dtype=stage.dtype, weak_type=False)
 
 
-def _lower(ctx: _compat.Context, *operands: Any, stage: Stage) -> Any:
-    body = functools.partial(_body, stage, _compat.platform(ctx), _compat.is_partitioned(ctx))
-    return _compat.lower_function(body, ctx, *operands)
+def _lower(ctx: _jax.Context, *operands: Any, stage: Stage) -> Any:
+    body = functools.partial(_body, stage, _jax.platform(ctx), _jax.is_partitioned(ctx))
+    return _jax.lower_function(body, ctx, *operands)
 
 
 def _batch(axis_data: Any, operands: Any, axes: Any, stage: Stage) -> tuple[Array, int | None]:
     if all(axis is None for axis in axes):
         return stage_p.bind(*operands, stage=stage), None
-    return stage_p.bind(*_compat.batch_in_front(axis_data, operands, axes), stage=stage), 0
+    return stage_p.bind(*_jax.batch_in_front(axis_data, operands, axes), stage=stage), 0
 
 
 #: Operands: the values or elements, the `Scales` that the format has, and any raw key.
-stage_p = _compat.primitive("jaxcast_scaled", _abstract_eval, _lower, batch=_batch)
+stage_p = _jax.primitive("jaxcast_scaled", _abstract_eval, _lower, batch=_batch)

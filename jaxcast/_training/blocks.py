@@ -19,12 +19,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast._cast.astype import astype
-from jaxcast._compat.bitcasts import bitcast
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.blocks import Blocks, blocks_of, scale_shape
 from jaxcast._scaled.quantize import on_auto_axes
 from jaxcast._scaled.request import ScaledRequest
 from jaxcast._scaled.scales import Scales, choose
+from jaxcast._xla.bitcasts import bitcast
 
 
 def _block_of(format: ScaledFormat) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxcast._compat import jaxprs
+from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.flow import Flow, Mark
 from jaxcast._jaxprs.nodes import Node
 from jaxcast._jaxprs.primitives import MOVES, PAIRWISE, PRODUCTS, REDUCTIONS, Kind

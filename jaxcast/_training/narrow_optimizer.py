@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxcast import _compat
-from jaxcast._compat import jaxprs
+from jaxcast import _jax
 from jaxcast._formats.errors import outside_level
 from jaxcast._formats.scaled import ScaledFormat, element_of
+from jaxcast._jax import jaxprs
 from jaxcast._training.divisors import find_divisors
 from jaxcast._training.state import (
     Narrowing,
@@ -81,7 +81,7 @@ class NarrowOptimizer(NamedTuple):
 
         kept = self._kept_from_zero(step, state, picked)
         narrow_arguments = jax.tree.leaves((grads, params))
-        is_compiled = _compat.is_traced(*jax.tree.leaves(arguments))
+        is_compiled = _jax.is_traced(*jax.tree.leaves(arguments))
         is_scaled = isinstance(self.format, ScaledFormat)
         if not (is_scaled and is_compiled) or jaxprs.has_side_effects(step.program.jaxpr):
             updates, state = update(*arguments)

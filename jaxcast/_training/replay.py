@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxcast._compat import jaxprs
+from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import ELEMENTWISE, MOVES, Kind
 

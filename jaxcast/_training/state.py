@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
-from jaxcast._compat.scheduling import hidden_from_folding
 from jaxcast._formats.formats import FLOAT32, FLOAT64, format_of
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.quantize import dequantize, quantize
@@ -20,6 +19,7 @@ from jaxcast._scaled.quantized import Quantized
 from jaxcast._scaled.scales import fields
 from jaxcast._training.blocks import per_element, unsaturated_scales
 from jaxcast._trees.picking import is_float_array
+from jaxcast._xla.scheduling import hidden_from_folding
 
 #: Where `optax.inject_hyperparams` keeps its numbers. A parameter may have the name of one.
 _HYPERPARAMETERS = jax.tree_util.GetAttrKey("hyperparams")

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxcast._cast.scope import own_code
-from jaxcast._compat import scheduling
 from jaxcast._jaxprs.nodes import Body
 from jaxcast._training.replay import Replay
 from jaxcast._training.state import (
@@ -28,6 +27,7 @@ from jaxcast._training.state import (
     widened,
 )
 from jaxcast._trees.picking import is_float_array
+from jaxcast._xla import scheduling
 
 _ready_together = own_code(scheduling.ready_together_on_cpu)
 _disguised = own_code(scheduling.disguised_off_cpu)

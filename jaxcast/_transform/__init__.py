@@ -1,1 +1,1 @@
-"""Calls that take a whole function. Each is a `Pass`, which the driver runs over its jaxpr."""
+"""Stored pickles look for classes in this package."""

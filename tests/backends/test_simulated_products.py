@@ -19,8 +19,8 @@ from narrow_cases import (
 from jaxcast import ScaledFormat
 from jaxcast._backends.custom_call import format_struct
 from jaxcast._formats.formats import format_of
-from jaxcast._products import narrow_kernel
-from jaxcast._products.narrow_axes import Axes
+from jaxcast._matmul import narrow_kernel
+from jaxcast._matmul.narrow_axes import Axes
 
 pytestmark = [pytest.mark.sweep, pytest.mark.xdist_group("simulated products")]
 

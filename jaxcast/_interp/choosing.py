@@ -1,0 +1,87 @@
+"""Asking the user's `where` which nodes to change, and telling them of those that are left."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from jaxcast._formats.errors import outside_level
+from jaxcast._interp.sites import Site, site_of, source_of
+from jaxcast._jaxprs.nodes import Node
+from jaxcast._jaxprs.primitives import Kind
+
+Where = Callable[[Site], Any]
+
+
+def check_function(call: str, fn: Any, where: Any = None) -> None:
+    if not callable(fn):
+        raise TypeError(f"{call} needs a function, not {type(fn).__name__}: write {call}(fn)(x).")
+    if where is not None and not callable(where):
+        raise TypeError(
+            f"where must be a function of a jaxcast.Site, not {type(where).__name__}. For "
+            "example, write where=lambda site: 'head' not in site.scope."
+        )
+
+
+def sealed_around(node: Node) -> Node | None:
+    """The outermost node around this one whose body cannot be replaced."""
+    return next((outer for outer in node.enclosing() if outer.kind is Kind.SEALED), None)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=outside_level())
+
+
+class Chooser:
+    """Picks among the casts or products of one trace."""
+
+    def __init__(self, call: str, noun: str, where: Where | None) -> None:
+        self._call, self._noun, self._where = call, noun, where
+        self._offered: list[Site] = []
+        self._has_picked = False
+        self._said: set[str] = set()
+
+    def picks(self, node: Node, weight: str = "") -> bool:
+        """Whether to change a node. It warns if `where` wants one that lies out of reach."""
+        if not self._is_wanted(node, weight):
+            return False
+        if sealed := sealed_around(node):
+            self._warn_once(
+                f"{self._call} cannot reach inside {sealed.name}, so it leaves the {self._noun} at "
+                f"{source_of(node)} as it is. Call jaxcast there, or leave it out with where=."
+            )
+        return sealed is None
+
+    def leaves(self, node: Node, reason: str, weight: str = "") -> None:
+        """Warns of a node that cannot be changed, unless `where` leaves it out anyway."""
+        if self._is_wanted(node, weight):
+            name = self._noun if node.is_own else node.name
+            self._warn_once(
+                f"{self._call} leaves the {name} at {source_of(node)} as it is: {reason} To "
+                "accept that, leave it out with where=."
+            )
+
+    def leaves_opaque(self, node: Node, weight: str = "") -> None:
+        self.leaves(node, f"it cannot see whether there is a {self._noun} inside.", weight)
+
+    def check_something_was_picked(self) -> None:
+        if self._where is not None and not self._has_picked:
+            example = f" The first was {self._offered[0]}." if self._offered else ""
+            warn(
+                f"{self._call} changes nothing: where= picked none of the {len(self._offered)} "
+                f"sites that it was offered.{example}"
+            )
+
+    def _is_wanted(self, node: Node, weight: str) -> bool:
+        if self._where is None:
+            return True
+        self._offered.append(site := site_of(node, weight))
+        is_wanted = bool(self._where(site))
+        self._has_picked |= is_wanted
+        return is_wanted
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warn(message)

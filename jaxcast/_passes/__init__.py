@@ -1,0 +1,1 @@
+"""The passes over whole functions: a module or a folder for each."""

@@ -1,0 +1,1 @@
+"""`audit` and `audit_products`: what a function's casts and products lose."""

@@ -1,0 +1,1 @@
+"""`dequantizing`: a function for arrays, run on `Quantized` arguments."""

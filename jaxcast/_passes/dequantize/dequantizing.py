@@ -1,0 +1,227 @@
+"""`dequantizing`: running a function that was written for arrays on `Quantized` weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxcast._cast.operands import is_real_float
+from jaxcast._interp.choosing import check_function, warn
+from jaxcast._interp.driver.driver import Input, rewritten
+from jaxcast._interp.rewriter.passes import as_array, as_arrays
+from jaxcast._interp.sites import Site, site_of, source_of
+from jaxcast._jaxprs.nodes import Body, Node
+from jaxcast._jaxprs.primitives import PAIRWISE, Kind
+from jaxcast._matmul.layer import under_recipe
+from jaxcast._matmul.operations import Operation, operation_of
+from jaxcast._passes.dequantize.narrow import Narrow
+from jaxcast._passes.dequantize.narrow_moves import kept_narrow
+from jaxcast._passes.simulate.recipes import (
+    KeyedPass,
+    Recipes,
+    backward_product_error,
+    checked_recipes,
+    raw_key,
+    recipe_at,
+)
+from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
+from jaxcast._scaled.quantized import Quantized, without_float6_constant
+
+_Result = TypeVar("_Result")
+
+
+def dequantizing(
+    fn: Callable[..., _Result], /, *, recipe: Recipes | None = None, key: ArrayLike | None = None
+) -> Callable[..., _Result]:
+    """Runs a function that was written for arrays on `Quantized` arguments.
+
+    The result is that of `fn` on `tree.dequantize` of them, up to the rounding of sums. But each
+    stays narrow until a product takes it, or some other operation needs its values.
+
+    Args:
+        fn: A pure function. Its `Quantized` arguments have no gradient, and the others do.
+            It may hold `Quantized` weights itself, if it is a pytree or a `functools.partial`.
+        recipe: For the other operand of each product with a `Quantized`, as for `simulate`.
+        key: For a recipe with stochastic gradients.
+
+    Returns:
+        A function with the results of `fn`. It compiles as one under `jax.jit` does.
+
+    >>> layer = lambda params, x: x @ params["w"] + params["b"]
+    >>> params = {"w": jnp.full((32, 2), 0.5), "b": jnp.ones(2)}
+    >>> small = jaxcast.tree.quantize(params, "mxfp4", axis=-2)
+    >>> jaxcast.dequantizing(layer)(small, jnp.ones(32))
+    Array([17., 17.], dtype=float32)
+    """
+    check_function("dequantizing", fn)
+    recipes = None if recipe is None else checked_recipes(recipe)
+    holder = _as_pytree(fn)
+    holds_weights = any(map(_is_quantized, jax.tree.leaves(holder, _is_quantized)))
+    run = rewritten(
+        operator.call if holds_weights else fn,
+        lambda inputs: _Dequantize(inputs, recipes),
+        raw_key(recipes, key),
+        takes_quantized=True,
+    )
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> _Result:
+        args = (holder, *args) if holds_weights else args
+        args, kwargs = jax.tree.map(_safe_to_pass_on, (args, kwargs), is_leaf=_is_quantized)
+        try:
+            return run(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if "Quantized" in str(error):
+                error.add_note(_ONLY_ARGUMENTS)
+            raise
+
+    return call
+
+
+_ONLY_ARGUMENTS = (
+    "Under dequantizing, a function gets each Quantized argument as an array, and should use it as "
+    "one. If it closes over Quantized weights, pass them as an argument instead."
+)
+
+
+def _is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
+def _safe_to_pass_on(leaf: Any) -> Any:
+    return without_float6_constant(leaf) if _is_quantized(leaf) else leaf
+
+
+def _as_pytree(fn: Callable[..., Any]) -> Any:
+    """The same function, with the values that it is bound to as its leaves."""
+    if isinstance(fn, functools.partial):
+        parts = _as_pytree(fn.func), *fn.args
+        return jax.tree_util.Partial(operator.call, *parts, **fn.keywords)
+    if isinstance(fn, types.MethodType):
+        return jax.tree_util.Partial(fn.__func__, fn.__self__)
+    return fn
+
+
+class _Dequantize(KeyedPass):
+    """It plans nothing: the rewriter brings it each node that has a narrow operand."""
+
+    def __init__(self, inputs: list[Input], recipes: Recipes | None) -> None:
+        self._recipes = recipes
+        self._weights = Weights([(it.path or "?") if it.is_quantized else None for it in inputs])
+        #: The products that a recipe should reach, and has not yet.
+        self._awaited: dict[Node, None] = {}
+
+    def plan(self, body: Body, outer: Node | None) -> set[Node]:
+        if self._recipes is not None:
+            self._weights.follow(body, outer)
+            if outer is None:
+                self._awaited = dict.fromkeys(filter(self._should_have_a_recipe, body.walk()))
+                if not self._awaited:
+                    warn("dequantizing applies its recipe nowhere: no product takes a Quantized.")
+        return set()
+
+    def _site(self, node: Node) -> Site:
+        marks = self._weights.operands.get(node, [])
+        weights = [mark for mark in marks if mark.is_weight] or marks
+        return site_of(node, ", ".join(mark.text for mark in weights if mark.is_from_weights))
+
+    def _should_have_a_recipe(self, node: Node) -> bool:
+        is_closed = node.kind is Kind.OPAQUE or (
+            node.kind is Kind.SEALED and any(map(product_of, node.walk()))
+        )
+        if not (is_closed or product_of(node) or is_own_product(node)):
+            return False
+        site = self._site(node)
+        return bool(site.weight) and recipe_at(self._recipes, site) is not None
+
+    def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
+        inputs = [
+            Narrow.of(lax.stop_gradient(x)) if isinstance(x, Quantized) else x for x in inputs
+        ]
+        return super().start(constants, inputs, extra)
+
+    def rewrite(self, node: Node, operands: list[Any], state: Any) -> tuple[list[Any], Any]:
+        if not node.is_own and product_of(node) and (found := _narrow_product(node, operands)):
+            return self._multiply(node, *found, state)
+        return kept_narrow(node, operands) or node.bind(_widened_late(node, operands)), state
+
+    def _multiply(
+        self,
+        node: Node,
+        operation: Operation,
+        operands: list[Any],
+        side: int,
+        index: Any,
+        state: Any,
+    ) -> tuple[list[Any], Any]:
+        recipe = None if self._recipes is None else recipe_at(self._recipes, self._site(node))
+        if recipe is not None and node.is_backward:
+            raise backward_product_error("dequantizing", node, "recipe=recipe")
+        self._awaited.pop(node, None)
+        key, state = self.next_key(recipe, [operands[1 - side], operands[side].data], state)
+        return [under_recipe(operation, recipe, operands, weight=side, key=key, index=index)], state
+
+    def finish(self, results: list[Any], state: Any) -> None:
+        for source in dict.fromkeys(map(source_of, self._awaited)):
+            warn(
+                f"dequantizing does not apply its recipe at {source}: the weight has to be "
+                "dequantized before it gets there. To accept that, give a recipe function that "
+                "returns None for this site."
+            )
+
+
+def _narrow_product(
+    node: Node, operands: list[Any]
+) -> tuple[Operation, list[Any], int, Any] | None:
+    """The operation, its operands with one `Quantized`, that one's place, and any index into it."""
+    narrow = [side for side in (1, 0) if isinstance(operands[side], Narrow)]
+    sides = [side for side in narrow if not operands[side].is_lookup] or narrow
+    if not all(is_real_float(aval.dtype) for aval in node.operand_types[:2]):
+        return None
+    side, view = sides[0], operands[sides[0]]
+    if side == 0 and view.is_lookup:
+        return None
+    params, q, index = node.params, view.whole, view.index
+    if numbers := _numbers_through(node, view, side):
+        params = params | {"dimension_numbers": numbers}
+    elif view.axes != tuple(range(len(view.shown_shape))):
+        q, index = view.copied(), None
+    operation = operation_of(node.name, params)
+    if q is None or operation is None:
+        return None
+    q = dataclasses.replace(q, dtype=node.operand_types[side].dtype)
+    return operation, [q if i == side else as_array(x) for i, x in enumerate(operands)], side, index
+
+
+def _numbers_through(node: Node, view: Narrow, side: int) -> Any:
+    """A dot's dimension numbers for what a transposed view shows, if its result stays the same."""
+    if node.name != "dot_general" or set(view.axes) != set(range(len(view.shown_shape))):
+        return None
+    summed, batch = (list(pair) for pair in node.params["dimension_numbers"])
+    free = [axis for i, axis in enumerate(view.axes) if i not in (*summed[side], *batch[side])]
+    if free != sorted(free):  # type: ignore[type-var]
+        return None
+    for pair in (summed, batch):
+        pair[side] = tuple(view.axes[i] for i in pair[side])
+    return tuple(summed), tuple(batch)
+
+
+def _widened_late(node: Node, operands: list[Any]) -> list[Any]:
+    """The barrier stops XLA from dequantizing before the other operands are ready."""
+    ready = [i for i, x in enumerate(operands) if isinstance(x, Narrow) or _is_large(x)]
+    if node.name not in PAIRWISE and not all(isinstance(operands[i], Narrow) for i in ready):
+        held = lax.optimization_barrier({i: operands[i] for i in ready})
+        operands = [held.get(i, x) for i, x in enumerate(operands)]
+    return as_arrays(operands)
+
+
+def _is_large(x: Any) -> bool:
+    return not isinstance(x, jax.Ref) and x.ndim > 1

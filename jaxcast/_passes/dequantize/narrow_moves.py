@@ -1,0 +1,190 @@
+"""The operations through which a `Quantized` stays narrow."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcast._cast.astype import astype
+from jaxcast._cast.operands import is_real_float
+from jaxcast._cast.request import Request
+from jaxcast._cast.scope import own_code
+from jaxcast._formats.formats import format_of
+from jaxcast._interp.rewriter.passes import as_array, as_arrays
+from jaxcast._jaxprs.nodes import Node
+from jaxcast._jaxprs.primitives import IDENTITIES
+from jaxcast._passes.dequantize.narrow import Narrow, entries, indexable_rank
+from jaxcast._scaled import moves
+
+#: Gives the results of a node whose first operand is narrow, or None if they cannot stay narrow.
+_Move = Callable[[Node, Narrow, list[Any]], Sequence[Any]]
+
+
+@own_code
+def kept_narrow(node: Node, operands: list[Any]) -> list[Any] | None:
+    """The node's results, if it can work on its first operand without dequantizing all of it."""
+    first, *rest = operands
+    move = _MOVES.get(node.name)
+    if move is None or not isinstance(first, Narrow) or not math.prod(first.shape):
+        return None
+    results = list(move(node, first, rest))
+    return None if any(result is None for result in results) else results
+
+
+def _cast(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    """A product may round its weights to 16 bits, so it can take such a cast as read."""
+    result = node.result_types[0]
+    if node.name == "convert_element_type":
+        is_default = not result.weak_type and result.sharding == node.operand_types[0].sharding
+    else:
+        request = Request(**node.params)
+        is_default = request == Request(result.dtype, "nearest_even", "nonfinite")
+    if not (is_default and is_real_float(result.dtype) and format_of(result.dtype).bits >= 16):
+        return [None]
+    return [dataclasses.replace(x, casts=(*x.casts, result.dtype))]
+
+
+def _on_the_elements(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    q = x.copied()
+    return [x.holding(q and dataclasses.replace(q, data=node.bind([q.data])[0]))]
+
+
+def _reshard(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    return [x.sharded_as(node.result_types[0].sharding)]
+
+
+def _transpose(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    return [dataclasses.replace(x, axes=tuple(x.axes[i] for i in node.params["permutation"]))]
+
+
+def _reshape(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    result = node.result_types[0]
+    repeats = result.size != math.prod(x.shape)
+    transposes = node.name == "reshape" and node.params["dimensions"] is not None
+    reshards = node.params.get("sharding") is not None and any(result.sharding.spec)
+    return [None if repeats or transposes or reshards else x.reshaped(result.shape)]
+
+
+def _part(x: Narrow, starts: Sequence[int], limits: Sequence[int], strides: Any = None) -> Any:
+    sizes = [
+        len(range(*it)) for it in zip(starts, limits, strides or [1] * len(starts), strict=True)
+    ]
+    if sizes[:1] == [1] and tuple(sizes[1:]) == x.shape[1:] and (row := x.at(jnp.int32(starts[0]))):
+        return row.reshaped(sizes)
+    q = x.copied()
+    return x.holding(q and moves.sliced(q, starts, limits, strides))
+
+
+def _slice(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    params = node.params
+    return [_part(x, params["start_indices"], params["limit_indices"], params["strides"])]
+
+
+def _split(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    """Also `unstack`, whose parts have no such axis."""
+    axis, results = node.params["axis"], []
+    sizes = node.params.get("sizes", [1] * x.shape[axis])
+    ends = itertools.pairwise([0, *itertools.accumulate(map(int, sizes))])
+    for (start, limit), aval in zip(ends, node.result_types, strict=True):
+        starts, limits = [0] * len(x.shape), list(x.shape)
+        starts[axis], limits[axis] = start, limit
+        part = _part(x, starts, limits)
+        results.append(part and part.reshaped(aval.shape))
+    return results
+
+
+def _count_indexed(sizes: Sequence[int], shape: Sequence[int]) -> int:
+    """How many leading axes it takes to cover all those that a slice does not take whole."""
+    return max((i + 1 for i in range(len(shape)) if sizes[i] != shape[i]), default=0)
+
+
+def _indexed(x: Narrow, index: Sequence[Array], shape: Sequence[int]) -> Narrow | None:
+    q = x.copied()
+    if q is None or len(index) > indexable_rank(q):
+        return None
+    picked = x.holding(entries(q, index))
+    return picked and picked.reshaped(shape)
+
+
+def _clamped(index: Array, highest: int) -> Array:
+    """As XLA treats an index. Its own dtype may not hold `highest`, nor int32 its value."""
+    return jnp.clip(astype(index, np.int32, overflow="saturate"), 0, highest)
+
+
+def _dynamic_slice(node: Node, x: Narrow, starts: list[Any]) -> Sequence[Any]:
+    sizes = node.params["slice_sizes"]
+    count = _count_indexed(sizes, x.shape)
+    starts = [_clamped(starts[i], x.shape[i] - sizes[i]) for i in range(count)]
+    if count == 1 and sizes[0] == 1 and (row := x.at(starts[0])):
+        return [_as_lookup(row.reshaped(sizes), sizes)]
+    ranges = [start + jnp.arange(size) for start, size in zip(starts, sizes, strict=False)]
+    return [_as_lookup(_indexed(x, jnp.ix_(*ranges), sizes), sizes)]
+
+
+def _as_lookup(x: Narrow | None, slice_sizes: Sequence[int]) -> Narrow | None:
+    return x and dataclasses.replace(x, is_lookup=sum(size != 1 for size in slice_sizes) < 2)
+
+
+def _gather(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+    """The gathers that `q[index]` can do: one entry of each leading axis, and all of the others."""
+    (indices,), result = as_arrays(rest), node.result_types[0]
+    numbers, sizes = node.params["dimension_numbers"], node.params["slice_sizes"]
+    count = _count_indexed(sizes, x.shape)
+    is_in_order = numbers.offset_dims == tuple(range(indices.ndim - 1, result.ndim))
+    is_by_entry = all(sizes[i] == 1 and i in numbers.start_index_map for i in range(count))
+    if numbers.operand_batching_dims or not (count and is_in_order and is_by_entry):
+        return [None]
+    if not any(any(aval.sharding.spec) for aval in (*node.operand_types, result)):
+        return [_gathered(node, x, indices)]
+
+    # Explicit sharding cannot say where each part's entries go, so the compiler decides that.
+    def gathered_wide(x: Narrow, indices: Array) -> Array:
+        picked = _gathered(node, x, indices)
+        if picked is None:
+            return lax.gather(x.array(), indices, **node.params)
+        return as_array(picked)
+
+    axes = result.sharding.mesh.explicit_axes
+    automatic = jax.sharding.auto_axes(gathered_wide, axes=axes, out_sharding=result.sharding)
+    return [automatic(x, indices)]
+
+
+def _gathered(node: Node, x: Narrow, indices: Array) -> Narrow | Array | None:
+    params, result = node.params, node.result_types[0]
+    axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
+    index = [
+        _clamped(indices[..., axes.index(axis)], x.shape[axis] - 1)
+        for axis in range(_count_indexed(sizes, x.shape))
+    ]
+    picked = _as_lookup(_indexed(x, index, result.shape), sizes)
+    if picked is None or params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return picked
+    # `jnp.take` fills in for an index that is out of range, so only what it picks is widened.
+    highest = np.array([x.shape[axis] - sizes[axis] for axis in axes], np.int32, ndmin=indices.ndim)
+    indices = astype(indices, np.int32, overflow="saturate")
+    is_inside = ((indices >= 0) & (indices <= highest)).all(-1)
+    is_inside = lax.broadcast_in_dim(is_inside, result.shape, range(indices.ndim - 1))
+    fill = np.nan if params["fill_value"] is None else params["fill_value"]
+    return jnp.where(is_inside, picked.array(), jnp.asarray(fill, result.dtype))
+
+
+_MOVES: dict[str, _Move] = {
+    **dict.fromkeys(IDENTITIES, lambda node, x, rest: [x]),
+    **dict.fromkeys(("convert_element_type", "jaxcast_astype"), _cast),
+    **dict.fromkeys(("pvary", "sharding_constraint"), _on_the_elements),
+    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim"), _reshape),
+    **dict.fromkeys(("split", "unstack"), _split),
+    "reshard": _reshard,
+    "transpose": _transpose,
+    "slice": _slice,
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+}

@@ -1,0 +1,1 @@
+"""`simulate`: a recipe on each product that has a weight."""

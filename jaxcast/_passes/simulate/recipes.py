@@ -1,0 +1,189 @@
+"""Giving a program's products their recipes, and their random bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array, lax
+
+from jaxcast import _jax
+from jaxcast._bits import randomness
+from jaxcast._cast.operands import is_real_float
+from jaxcast._cast.scope import own_code
+from jaxcast._interp.choosing import Chooser, Where, sealed_around, warn
+from jaxcast._interp.rewriter.passes import Pass
+from jaxcast._interp.sites import Site, site_of, source_of
+from jaxcast._jaxprs.nodes import Body, Node
+from jaxcast._jaxprs.primitives import Kind
+from jaxcast._matmul.recipes import Recipe, needs_key, recipe_of
+from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
+
+#: A recipe, its name, or a function that gives either, or None, for each site.
+Recipes = str | Recipe | Callable[[Site], str | Recipe | None]
+
+#: The scope of `autocast`'s float16 products, which are closed to other passes.
+FLOAT16_SCOPE = "jaxcast.float16"
+
+_NEXT_SHARD, _NEXT_PRODUCT = np.array([[0x9E3779B9, 0], [0, 1]], np.uint32)
+
+
+def checked_recipes(recipe: Recipes) -> Recipes:
+    return recipe if callable(recipe) else recipe_of(recipe)
+
+
+def recipe_at(recipes: Recipes | None, site: Site) -> Recipe | None:
+    recipe = recipes(site) if callable(recipes) else recipes
+    return None if recipe is None else recipe_of(recipe)
+
+
+@own_code
+def raw_key(recipes: Recipes | None, key: Any) -> Array | None:
+    """Uses the key up, unless there is one recipe and it needs none."""
+    if key is None or recipes is None or (isinstance(recipes, Recipe) and not needs_key(recipes)):
+        return None
+    randomness.use_up(key)
+    return randomness.key_words(key)
+
+
+class KeyedPass(Pass):
+    """A pass whose state is the raw key of the next product, if the call was given a key."""
+
+    @own_code
+    def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
+        return constants, inputs, None if extra is None else randomness.scramble(extra).stacked()
+
+    @own_code
+    def next_key(self, recipe: Recipe | None, arrays: Sequence[Any], state: Any) -> tuple[Any, Any]:
+        """The key for a product of these arrays, and the next state."""
+        if state is None or recipe is None or not needs_key(recipe):
+            return None, state
+        # Shards that hold the same operands must round them alike, and others must not.
+        key, varying = state, frozenset[Any]().union(*map(_jax.varying_axes, arrays))
+        if varying:
+            key += lax.axis_index(tuple(sorted(varying, key=str))).astype(np.uint32) * _NEXT_SHARD
+        return key, state + _NEXT_PRODUCT
+
+    @own_code
+    def join(self, state: Any, shards: Any) -> Any:
+        return None if state is None else state + (shards - state).max(0)
+
+
+class Choice(NamedTuple):
+    recipe: Recipe
+    #: The place of the weight among the product's operands.
+    weight: int
+    site: Site
+
+
+class LayerFinder:
+    """Finds the products that have exactly one weight, and warns of those that it must leave."""
+
+    def __init__(
+        self, call: str, paths: Sequence[str | None], recipes: Recipes, where: Where | None
+    ) -> None:
+        self._call, self._recipes, self._where = call, recipes, where
+        self._weights = Weights(paths)
+        self._chosen: dict[Site, Recipe | None] = {}
+        has_a_say = where is not None or callable(recipes)
+        self._chooser = Chooser(call, "product", self._has_a_recipe if has_a_say else None)
+
+    def takes_a_weight(self, node: Node) -> bool:
+        return any(mark.is_weight for mark in self._weights.operands.get(node, ()))
+
+    def find(self, body: Body, outer: Node | None) -> dict[Node, Choice]:
+        self._weights.follow(body, outer)
+        nodes = list(body.walk())
+        products = [node for node in nodes if not node.is_own and product_of(node)]
+        if outer is None:
+            self._check(nodes, products)
+        for node in nodes:
+            self._warn_if_closed(node)
+        choices = {node: choice for node in products if (choice := self._choice(node))}
+        if outer is None:
+            self._chooser.check_something_was_picked()
+        return choices
+
+    def _warn_if_closed(self, node: Node) -> None:
+        """A weight may go into a call where no recipe can follow."""
+        marks = zip(self._weights.operands.get(node, ()), node.operand_types, strict=False)
+        weights = [(mark.text, aval) for mark, aval in marks if mark.is_from_weights]
+        if weights and node.kind is Kind.OPAQUE and node.result_types and not node.is_own:
+            self._chooser.leaves_opaque(node, weights[0][0])
+        narrow = [text for text, aval in weights if aval.dtype.itemsize == 1]
+        if narrow and is_own_product(node):
+            self._chooser.leaves(node, _QUANTIZED, narrow[0])
+
+    def _check(self, nodes: list[Node], products: list[Node]) -> None:
+        if any((True, FLOAT16_SCOPE) in node.names for node in nodes):
+            raise ValueError(
+                f"{self._call} cannot look inside the float16 products of autocast. Put autocast "
+                "on the outside: jaxcast.autocast(jaxcast.simulate(fn, recipe), 'float16')."
+            )
+        check_is_forward(self._call, products, "recipe")
+        if any(self._weight_of(node) is not None for node in products):
+            return
+        if not any(map(is_own_product, nodes)):
+            raise ValueError(
+                f"{self._call} found no product of an activation and a weight. The weights must be "
+                "fn's first positional argument, and reach it without arithmetic or a gather."
+            )
+        warn(
+            f"{self._call} changes nothing: each product with a weight is jaxcast's own already. "
+            "Give the recipe to the call that makes them."
+        )
+
+    def _weight_of(self, node: Node) -> int | None:
+        left, right = (mark.is_weight for mark in self._weights.factors(node))
+        return None if left == right else int(right)
+
+    def _choice(self, node: Node) -> Choice | None:
+        marks, weight = self._weights.factors(node), self._weight_of(node)
+        text = ", ".join(mark.text for mark in marks if mark.is_from_weights)
+        if not text:
+            return None
+        if weight is None:
+            if sealed_around(node):
+                self._chooser.picks(node, text)
+            elif all(mark.is_weight for mark in marks):
+                self._chooser.leaves(node, "both of its operands are weights.", text)
+            else:
+                self._chooser.leaves(node, _DERIVED, text)
+            return None
+        text = marks[weight].text
+        if not all(is_real_float(aval.dtype) for aval in node.operand_types[:2]):
+            self._chooser.leaves(node, "a recipe is for real floats that jaxcast knows.", text)
+        elif self._chooser.picks(node, text):
+            site = site_of(node, text)
+            recipe = self._chosen.get(site) or recipe_at(self._recipes, site)
+            assert recipe is not None
+            return Choice(recipe, weight, site)
+        return None
+
+    def _has_a_recipe(self, site: Site) -> bool:
+        if self._where is not None and not self._where(site):
+            return False
+        self._chosen[site] = recipe_at(self._recipes, site)
+        return self._chosen[site] is not None
+
+
+_QUANTIZED = "its weight is a Quantized already. Give dequantizing the recipe, or dot_general."
+_DERIVED = (
+    "an operand was computed from weights, by arithmetic or a gather, and so is no weight itself. "
+    "Compute it outside the function, or call jaxcast.dot_general there."
+)
+
+
+def check_is_forward(call: str, products: list[Node], argument: str) -> None:
+    for node in products:
+        # A linear solve holds its own transpose, even in a forward function.
+        if node.is_backward and sealed_around(node) is None:
+            raise backward_product_error(call, node, argument)
+
+
+def backward_product_error(call: str, node: Node, argument: str) -> ValueError:
+    return ValueError(
+        f"{call} met a product of a backward pass, at {source_of(node)}. Give it the forward "
+        f"function, and differentiate the result: jax.grad(jaxcast.{call}(loss, {argument}))."
+    )

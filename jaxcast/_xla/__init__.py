@@ -1,0 +1,1 @@
+"""Workarounds for the compiler. None of them changes a value."""

@@ -1,0 +1,324 @@
+"""Products with a `Quantized` weight: each route against a NumPy model, and what each stores."""
+
+import functools
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import compiled, cpu_mesh, normal, temporary_bytes
+from jax import lax
+from narrow_cases import (
+    BY_CHANNEL,
+    INT4,
+    KERNEL_FORMATS,
+    OUT_IN,
+    SQUARES,
+    assert_product,
+    dot,
+    drawn,
+    extreme_cases,
+    gradient,
+    matrix_numbers,
+    values,
+    weight_for,
+)
+
+from jaxcast import ScaledFormat, dequantize
+from jaxcast._backends import choice, libraries
+from jaxcast._matmul import narrow_kernel
+
+CALL = f"custom_call @{libraries.PRODUCT_TARGET}("
+
+
+def takes_kernel(function, *arguments):
+    return CALL in jax.jit(function).lower(*arguments).as_text()
+
+
+@pytest.fixture
+def kernel():
+    if jax.default_backend() != "cpu" or not libraries.is_usable("cpu"):
+        pytest.skip("needs the CPU library")
+
+
+@pytest.fixture
+def no_kernel(monkeypatch):
+    monkeypatch.setattr(choice, "has_product_kernel", lambda platform: False)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["kernel", "no_kernel"])
+def route(request):
+    request.getfixturevalue(request.param)
+    return request.param
+
+
+def check(cases):
+    """Runs (rows, weight, dimension numbers) cases in one program."""
+    numbers = [case[2] for case in cases]
+    run = jax.jit(lambda pairs: [dot(*pair, n) for pair, n in zip(pairs, numbers, strict=True)])
+    for got, (x, q, n) in zip(run([case[:2] for case in cases]), cases, strict=True):
+        assert_product(got, x, values(q), n)
+
+
+@pytest.mark.usefixtures("kernel")
+@pytest.mark.parametrize("format", KERNEL_FORMATS, ids=str)
+def test_the_kernel_on_threads(format):
+    cases = []
+    for summed, axis, rows in [(0, 0, 1), (0, 1, 3), (1, 1, 8), (1, 0, 1)]:
+        q = weight_for(format, (517, 651), axis)
+        cases.append((normal(rows, q.shape[summed]), q, matrix_numbers(summed)))
+    assert takes_kernel(dot, *cases[2][:2])
+    check(cases)
+
+
+@pytest.mark.usefixtures("no_kernel")
+@pytest.mark.parametrize("rows", [1, 3, 9])
+def test_stablehlo(rows):
+    formats = ["nvfp4", "mxfp8_e5m2", INT4, SQUARES, ScaledFormat("int8")]
+    check(
+        [
+            (normal(rows, 150), weight_for(f, (150, 150), i % 2), matrix_numbers(i % 2))
+            for i, f in enumerate(formats)
+        ]
+    )
+
+
+def test_elements_that_the_kernel_lacks():
+    elements = ["int2", "int16", "float16", "float8_e5m2fnuz"]
+    check([(normal(2, 40), drawn(ScaledFormat(name, 16), (5, 40)), OUT_IN) for name in elements])
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("format", ["nvfp4", ScaledFormat("int8", 8, zero_point=True)], ids=str)
+def test_unit_rows_give_the_bits_of_dequantize(format):
+    q = drawn(format, (70, 8))
+    got = jax.jit(lambda x, q: dot(x, q))(np.eye(8, dtype=np.float32), q)
+    np.testing.assert_array_equal(got, dequantize(q).T)
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize(("summed", "rows"), [(0, 1), (1, 2), (1, 9)])
+def test_extremes(summed, rows):
+    run = jax.jit(lambda x, q: dot(x, q, matrix_numbers(summed)))
+    for q, size in extreme_cases(summed).values():
+        x = (np.random.default_rng(0).uniform(1, 2, (rows, 72)) * size).astype(np.float32)
+        assert_product(run(x, q), x, values(q), matrix_numbers(summed))
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("rows", [2, 9])
+def test_rows_and_results_of_other_dtypes(rows):
+    q, x = drawn(ScaledFormat("int8", 16), (9, 48)), normal(rows, 48)
+    run = jax.jit(lambda x, q: dot(x, q, dtype=x.dtype))
+    for dtype, error in [("bfloat16", 2**-8), ("float16", 2**-11)]:
+        got = run(x.astype(dtype), q)
+        assert got.dtype == dtype
+        if rows <= 8 or jax.default_backend() == "cpu":  # or else the weight is rounded too
+            assert_product(got, x.astype(dtype), values(q), OUT_IN, result_error=error)
+    with jax.enable_x64(True):
+        x = x.astype(np.float64) + 1e-9
+        np.testing.assert_allclose(run(x, q), x @ values(q).T, rtol=1e-11)
+
+
+#: The shapes of the rows and the weight, the blocks' axis, the dimension numbers, and whether the
+#: kernel can read such a weight in place.
+SHAPES = [
+    ((64,), (64,), 0, (((0,), (0,)), ((), ())), True),
+    ((2, 3, 64), (64, 3, 5), 0, (((2,), (0,)), ((), ())), True),
+    ((2, 3, 64), (3, 64, 5), 1, (((1, 2), (0, 1)), ((), ())), True),
+    ((64, 2, 3), (5, 3, 64), 2, (((0, 2), (2, 1)), ((), ())), True),
+    ((2, 40, 3), (3, 5, 40), 2, (((1,), (2,)), ((2,), (0,))), True),
+    ((2, 40), (3, 40, 5), 1, (((1,), (1,)), ((), ())), True),
+    ((4, 3, 2, 40), (3, 4, 40, 5), 2, (((3,), (2,)), ((0, 1), (1, 0))), True),
+    ((2, 3, 40), (3, 40, 5), 1, (((1, 2), (0, 1)), ((), ())), False),
+    ((2, 3, 40), (3, 5, 40), 2, (((1, 2), (0, 2)), ((), ())), False),
+    ((3, 2, 40), (40, 5, 3), 0, (((2,), (0,)), ((0,), (2,))), False),
+    ((3,), (5, 40), 1, (((), ()), ((), ())), False),
+    ((0, 40), (5, 40), 1, OUT_IN, False),
+    ((2, 0), (5, 0), 1, OUT_IN, False),
+    ((2, 40), (0, 40), 1, OUT_IN, False),
+    ((3, 9, 40), (40, 3, 5), 0, (((2,), (0,)), ((0,), (1,))), False),
+]
+
+
+def test_any_dimension_numbers(route):
+    cases = [(normal(*x), drawn(INT4, shape, axis), n) for x, shape, axis, n, _ in SHAPES]
+    check(cases)
+    taken = [takes_kernel(functools.partial(dot, numbers=n), x, q) for x, q, n in cases]
+    assert taken == [row[-1] and route == "kernel" for row in SHAPES]
+
+
+def test_mismatched_shapes_get_jaxs_error():
+    with pytest.raises(TypeError, match="contracting dimensions to have the same shape"):
+        dot(normal(1, 5), drawn("mxfp4", (3, 32)))
+
+
+def stacked(weights):
+    return jax.tree.map(lambda *parts: np.stack(parts), *weights)
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("format", ["nvfp4", ScaledFormat("int4", zero_point=True)], ids=str)
+def test_vmap_and_stacks(format):
+    weights = [drawn(format, (5, 33), seed=seed) for seed in range(3)]
+    stack, x, order = stacked(weights), normal(3, 2, 33), np.int32([2, -2, 0])
+    if stack.tensor_scale is not None:
+        stack.tensor_scale[:] *= np.float32([1, 3, 5])
+        weights = [jax.tree.map(lambda part, i=i: part[i], stack) for i in range(3)]
+
+    @jax.jit
+    def products(x, stack, first):
+        def indexed(x, index):
+            return dot(x, stack, index=index)
+
+        return [
+            jax.vmap(dot, (1, None))(x.swapaxes(0, 1), first),
+            jax.vmap(dot, (None, 0))(x[0], stack),
+            jax.vmap(dot)(x, stack),
+            lax.map(lambda pair: dot(*pair), (x, stack)),
+            lax.map(lambda pair: indexed(*pair), (x, order)),
+            jax.vmap(indexed)(x, order),
+        ]
+
+    each = range(3)
+    picked = [(each, [0] * 3), ([0] * 3, each), *[(each, each)] * 2, *[(each, order)] * 2]
+    for results, (rows, layers) in zip(products(x, stack, weights[0]), picked, strict=True):
+        for got, row, layer in zip(results, rows, layers, strict=True):
+            assert_product(got, x[row], values(weights[layer]), OUT_IN)
+
+
+@pytest.mark.usefixtures("kernel")
+def test_rows_that_vmap_adds_count():
+    q = drawn("mxfp4", (5, 32))
+    assert takes_kernel(jax.vmap(dot, (0, None)), normal(4, 2, 32), q)
+    assert not takes_kernel(jax.vmap(dot, (0, None)), normal(3, 3, 32), q)
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize(
+    ("format", "summed", "rows"), [("nvfp4", 1, 1), (INT4, 0, 8), (SQUARES, 0, 1)], ids=str
+)
+def test_few_rows_store_no_weight(format, summed, rows):
+    q = weight_for(format, (512, 512), summed)
+    product = functools.partial(dot, numbers=matrix_numbers(summed))
+    assert temporary_bytes(product, normal(rows, 512), q) < 512 * 512 / 4
+
+
+@pytest.mark.usefixtures("route")
+def test_the_gradient_of_few_rows_stores_no_weight():
+    q, x = drawn("nvfp4", (384, 512)), normal(2, 512)
+    executable = compiled(gradient, x, q)
+    assert executable.memory_analysis().temp_size_in_bytes < 384 * 512 / 4
+    want = x @ values(q).T @ values(q)
+    np.testing.assert_allclose(executable(x, q), want, atol=1e-5 * abs(want).max())
+
+
+@pytest.mark.usefixtures("kernel")
+def test_the_kernel_reads_a_stack_in_place():
+    def layers(x, stack):
+        return lax.fori_loop(0, 4, lambda i, x: dot(x, stack, index=i), x)
+
+    stack = stacked([drawn("nvfp4", (256, 256))] * 4)
+    assert temporary_bytes(layers, normal(1, 256), stack) < 256 * 256 / 8
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", SQUARES], ids=str)
+def test_many_rows_widen_one_weight_at_a_time(format):
+    def unrolled(x, weights):
+        return functools.reduce(dot, weights, x)
+
+    def looped(x, stack):
+        return lax.fori_loop(0, 6, lambda i, x: dot(x, stack, index=i), x)
+
+    x, weights = normal(9, 512), [drawn(format, (512, 512))] * 6
+    assert temporary_bytes(unrolled, x, weights) < 1.6 * 4 * 512 * 512
+    assert temporary_bytes(looped, x, stacked(weights)) < 1.6 * 4 * 512 * 512
+
+
+def largest_exchange(executable):
+    """The most elements of any array that passes between devices."""
+    lines = re.findall(
+        r"= (.*) (?:all-\w+|collective-permute|reduce-scatter)[\w-]*\(", executable.as_text()
+    )
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(lines))
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize(
+    ("format", "summed", "split", "rows"),
+    [("nvfp4", 1, 1, 1), (INT4, 0, 0, 2), (INT4, 0, 1, 1), (SQUARES, 1, 0, 2), (INT4, 1, 1, 9)],
+    ids=str,
+)
+def test_no_weight_moves_between_devices(axis_type, format, summed, split, rows):
+    """Each shard has 120 of the 480 rows or columns, so every kind of block straddles two."""
+    mesh, numbers = cpu_mesh(axis_type), matrix_numbers(summed)
+    q, x = weight_for(format, (480, 480), summed), normal(rows, 480)
+    spec = jax.P(None, ("a", "b")) if split else jax.P(("a", "b"), None)
+    with jax.set_mesh(mesh):
+        product, sharded = (
+            jax.jit(lambda x, q: dot(x, q, numbers)),
+            q.to_device(jax.NamedSharding(mesh, spec)),
+        )
+        got = product(x, sharded)
+        executable = product.lower(x, sharded).compile()
+    assert_product(got, x, values(q), numbers)
+    assert largest_exchange(executable) <= 4 * rows * 480
+    if rows <= 8:
+        assert executable.memory_analysis().temp_size_in_bytes < 480 * 120
+    if axis_type == "Explicit":
+        assert got.sharding.spec == jax.P(None, None if split == summed else ("a", "b"))
+
+
+def test_shard_map(route):
+    q, x = drawn("mxfp4", (8, 128)), normal(2, 128)
+    specs = jax.P(None, "b"), jax.P("a", "b")
+
+    @functools.partial(jax.shard_map, mesh=cpu_mesh(), in_specs=specs, out_specs=jax.P(None, "a"))
+    def product(x, q):
+        return lax.psum(dot(x, q), "b")
+
+    assert takes_kernel(product, x, q) == (route == "kernel")
+    assert_product(jax.jit(product)(x, q), x, values(q), OUT_IN)
+
+
+@pytest.mark.parametrize("rows", ["1", "3", "n"])
+@pytest.mark.parametrize("format", ["nvfp4", BY_CHANNEL], ids=str)
+def test_export(rows, format):
+    q, x = drawn(format, (5, 40)), normal(1 if rows == "1" else 3, 40)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, 40"), "float32")
+    exported = jax.export.export(jax.jit(lambda x, q: dot(x, q)))(shape, q)
+    assert CALL not in exported.mlir_module()
+    assert_product(exported.call(x, q), x, values(q), OUT_IN)
+
+
+def test_scales_after_the_sum_lose_nothing():
+    q = drawn(BY_CHANNEL, (5, 40))
+    exported = jax.export.export(jax.jit(lambda x, q: dot(x, q)))(normal(9, 40), q)
+    q.scale[:] = 1e-30
+    x = normal(9, 40, scale=1e37)
+    assert_product(exported.call(x, q), x, values(q), OUT_IN)
+
+
+def test_scales_after_a_batched_sum():
+    """An export takes the route of a GPU, where the scales wait until after the dot."""
+    q, x = drawn(BY_CHANNEL, (5, 40, 3), axis=1), normal(9, 3, 40)
+    numbers = ((2,), (1,)), ((1,), (2,))
+    exported = jax.export.export(jax.jit(lambda x, q: dot(x, q, numbers)))(x, q)
+    assert_product(exported.call(x, q), x, values(q), numbers)
+
+
+@pytest.mark.usefixtures("kernel")
+def test_the_handler_refuses_sizes_that_do_not_fit(monkeypatch):
+    def too_wide(*args, plan=narrow_kernel.plan, **kwargs):
+        call = plan(*args, **kwargs)
+        call.sizes["width"] += 32
+        return call
+
+    monkeypatch.setattr(narrow_kernel, "plan", too_wide)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="rebuild it"):
+        jax.jit(lambda x, q: dot(x, q))(normal(1, 32), drawn("mxfp4", (3, 32))).block_until_ready()

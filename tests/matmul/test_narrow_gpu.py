@@ -1,0 +1,92 @@
+"""The route that a GPU takes for a product with a `Quantized` weight: its values and its memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import normal
+from narrow_cases import (
+    BY_CHANNEL,
+    INT4,
+    OUT_IN,
+    SQUARES,
+    assert_product,
+    dot,
+    drawn,
+    gradient,
+    matrix_numbers,
+    values,
+    weight_for,
+)
+
+from jaxcast import ScaledFormat
+from jaxcast._matmul import narrow_stablehlo
+from jaxcast._matmul.narrow import narrow_dot
+from jaxcast._matmul.narrow_axes import Axes
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "summed", "rows"),
+    [
+        ("nvfp4", (40, 40), 1, 3),
+        (INT4, (40, 40), 0, 2),
+        ("mxfp8_e4m3", (40, 40), 0, 1),
+        (BY_CHANNEL, (5, 1), 1, 2),
+    ],
+    ids=str,
+)
+def test_the_sum_that_a_gpu_takes(format, shape, summed, rows):
+    q, x, numbers = (
+        drawn(format, shape, summed),
+        normal(rows, shape[summed]),
+        matrix_numbers(summed),
+    )
+    axes, wide = Axes.checked(numbers, x.shape, shape), np.dtype("float32")
+    with jax.enable_x64(True):
+        got = jax.jit(lambda x, q: narrow_stablehlo.decoding_in_sum(x, q, axes, wide, "cuda"))(x, q)
+    assert_product(got, x, values(q), numbers)
+
+
+@pytest.mark.usefixtures("cuda_plugin")
+@pytest.mark.parametrize(
+    ("format", "summed", "rows"),
+    [
+        ("nvfp4", 1, 1),
+        ("nvfp4", 0, 8),
+        ("mxfp4", 1, 8),
+        ("mxfp8_e4m3", 0, 1),
+        (INT4, 0, 4),
+        (INT4, 1, 1),
+        (SQUARES, 1, 4),
+        (BY_CHANNEL, 0, 1),
+    ],
+    ids=str,
+)
+def test_h100_decodes_inside_the_sum(format, summed, rows):
+    import h100
+
+    q = weight_for(format, (2048, 2048), summed)
+    x = jax.ShapeDtypeStruct((rows, 2048), jnp.bfloat16)
+    cost = h100.cost(lambda x, q: dot(x, q, matrix_numbers(summed), "bfloat16"), x, q)
+    assert cost.temporary_bytes < 2048 * 2048 / 2, cost
+
+
+@pytest.mark.usefixtures("cuda_plugin")
+@pytest.mark.parametrize("format", ["nvfp4", BY_CHANNEL], ids=str)
+def test_h100_gradient_of_few_rows_stores_no_weight(format):
+    import h100
+
+    x = jax.ShapeDtypeStruct((2, 2048), jnp.bfloat16)
+    cost = h100.cost(gradient, x, drawn(format, (2048, 2048)))
+    assert cost.temporary_bytes < 2048 * 2048 / 2, cost
+
+
+@pytest.mark.usefixtures("cuda_plugin")
+@pytest.mark.parametrize("element", ["int8", "float8_e4m3fn"])
+def test_h100_keeps_elements_narrow_when_scales_can_wait(element):
+    import h100
+
+    q = drawn(ScaledFormat(element, -1), (4096, 4096))
+    x = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16)
+    cost = h100.cost(lambda x, q: narrow_dot(x, q, OUT_IN, None, "bfloat16"), x, q)
+    assert cost.temporary_bytes < 4096 * 4096, cost
