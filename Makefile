@@ -94,6 +94,7 @@ lock = echo jax==$(3) jaxlib==$(3) $(if $(4),jax-cuda13-plugin==$(3)) | xargs -n
 	--output-file locks/$(1).txt pyproject.toml
 locks:
 	$(call lock,oldest,3.11,0.10.2,--group sass)
+	$(call lock,middle,3.12,0.11.2,--group sass)
 	$(call lock,cuda,3.12,0.12.1,--group sass)
 	$(call lock,newest,3.12,0.12.2)
 
