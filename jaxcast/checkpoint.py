@@ -5,30 +5,24 @@ This needs the extra: `pip install 'jaxcast[checkpoint]'`.
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
-import numpy as np
-
-from jaxcast._formats.formats import is_supported
 from jaxcast._formats.modes import check_name
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._layouts import compressed, files, loading, own, placing
+from jaxcast._layouts import compressed, files, loading, own, placing, scalars, trees
 from jaxcast._layouts.compressed import groups, vllm, writing
-from jaxcast._scaled.quantized import Quantized
 
 __all__ = ["load", "quantization_config", "save"]
 
 
 def save(
     path: str | os.PathLike[str],
-    tensors: Mapping[str, Any],
+    tensors: Any,
     /,
     *,
     layout: Literal["jaxcast", "compressed-tensors"] = "jaxcast",
@@ -38,7 +32,9 @@ def save(
 
     Args:
         path: The file to write. Its folder must exist.
-        tensors: Arrays and `Quantized` values, by name.
+        tensors: Arrays and `Quantized` values by name, or any pytree of them, such as a model.
+            A leaf's name is its key path, joined by dots. PRNG keys, Python numbers and strings
+            are saved too. Functions are not: `load` takes those from its `like`.
         layout: "jaxcast" gives back every dtype and format bit for bit. "compressed-tensors" is
             what Transformers and vLLM read: it takes quantized `<module>.weight` matrices as
             [out, in], and their entry for config.json is `quantization_config(tensors)`. With it,
@@ -58,11 +54,12 @@ def save(
     check_name("layout", layout, ("jaxcast", compressed.METHOD))
     if layout == "jaxcast" and activations is not None:
         raise ValueError(f"activations is for servers, so it needs layout={compressed.METHOD!r}.")
-    tensors = _checked(tensors)
+    tensors, in_python = trees.to_save(tensors)
     shown = files.progress(tensors.items(), "Saving")
-    on_host = ((name, jax.tree.map(np.asarray, x)) for name, x in shown)
+    on_host = ((name, placing.on_host(x)) for name, x in shown)
     if layout == "jaxcast":
-        files.write(Path(path), *own.encode(on_host, tensors))
+        arrays, metadata = own.encode(on_host, tensors)
+        files.write(Path(path), arrays, metadata | scalars.metadata(in_python))
         return
     by_module = groups.groups_of(tensors, activations)
     inputs = writing.static_inputs(tensors, by_module, activations)
@@ -70,11 +67,12 @@ def save(
     for message in vllm.warnings_for(tensors, by_module):
         warnings.warn(message, stacklevel=2)
     config = json.dumps(groups.quantization_config(by_module))
-    files.write(Path(path), arrays, {"format": "pt", compressed.CONFIG_KEY: config})
+    metadata = {"format": "pt", compressed.CONFIG_KEY: config}
+    files.write(Path(path), arrays, metadata | scalars.metadata(in_python))
 
 
 def quantization_config(
-    tensors: Mapping[str, Any], /, *, activations: str | ScaledFormat | None = None
+    tensors: Any, /, *, activations: str | ScaledFormat | None = None
 ) -> dict[str, Any]:
     """Describes a file of the layout "compressed-tensors" to Transformers and vLLM.
 
@@ -89,7 +87,7 @@ def quantization_config(
     >>> jaxcast.checkpoint.quantization_config({"head.weight": w})["format"]
     'nvfp4-pack-quantized'
     """
-    tensors = _checked(tensors)
+    tensors, _ = trees.to_save(tensors)
     by_module = groups.groups_of(tensors, activations)
     # A server would run with unset scales if the config announced ones that are not there.
     writing.static_inputs(tensors, by_module, activations)
@@ -100,9 +98,10 @@ def load(
     path: str | os.PathLike[str],
     /,
     *,
+    like: Any = None,
     sharding: Callable[[str, tuple[int, ...]], Any] | None = None,
     raw: bool = False,
-) -> dict[str, Any]:
+) -> Any:
     """Reads a checkpoint, and puts each quantized weight together as one `Quantized`.
 
     It knows both layouts of `save`, AWQ, GPTQ, the fp8 layouts, DeepSeek-V4, gpt-oss and ModelOpt.
@@ -110,13 +109,16 @@ def load(
 
     Args:
         path: A safetensors file, or a model's folder with its shards and config.json.
+        like: A pytree with the structure that the result should have: the dense model, say, or
+            its `eval_shape`. Names and shapes must match. Dtypes and formats are the checkpoint's.
         sharding: A function of a tensor's name and dense shape, which returns a `Sharding`, a
             device, or None for the host. Each tensor goes there before the next is read.
         raw: Whether to return every tensor as it is stored, packed codes and scales apart.
 
     Returns:
-        Arrays and `Quantized` values, by name. A quantized weight has its dense name and shape.
-        The arrays are NumPy's, inside a `Quantized` too, unless `sharding` places them.
+        Arrays and `Quantized` values, by name or in the structure of `like`. A quantized weight
+        has its dense name and shape. The arrays are NumPy's, inside a `Quantized` too, unless
+        `sharding` places them.
 
     >>> jaxcast.checkpoint.save("ids.safetensors", {"ids": jnp.arange(3, dtype="uint8")})
     >>> jaxcast.checkpoint.load("ids.safetensors")
@@ -132,29 +134,17 @@ def load(
     if not isinstance(raw, bool):
         raise TypeError(f"raw must be True or False, not {raw!r}.")
     readers = loading.raw_readers(Path(path)) if raw else loading.readers(Path(path))
-    return {
-        name: placing.placed(name, read(), sharding)
-        for name, read in files.progress(readers.items(), "Loading")
-    }
-
-
-def _checked(tensors: Any) -> dict[str, Any]:
-    if not isinstance(tensors, Mapping):
-        raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}.")
-    checked = {}
-    for name, x in tensors.items():
-        if not isinstance(name, str):
-            raise TypeError(f"A tensor's name must be a string, not {name!r}.")
-        if type(x) in (int, float) and name.endswith((".input_scale", ".input_zero_point")):
-            x = np.array(x)
-        if isinstance(x, np.ndarray) and not x.dtype.isnative:
-            x = x.astype(x.dtype.newbyteorder("="))
-        is_array = isinstance(x, jax.Array | np.ndarray | np.generic) and is_supported(x.dtype)
-        if not (isinstance(x, Quantized) or (is_array and not isinstance(x, np.ma.MaskedArray))):
-            raise TypeError(
-                f"{name!r} is a {type(x).__name__}, not a Quantized or an array of numbers. "
-                "Flatten a pytree into names first, and save a PRNG key as its key_data."
-            )
-        # A tree.map may have changed a Quantized's arrays since they were last checked.
-        checked[name] = dataclasses.replace(x) if isinstance(x, Quantized) else x
-    return checked
+    shown = files.progress(readers.items(), "Loading")
+    if like is None:
+        return {name: placing.placed(name, read(), sharding) for name, read in shown}
+    template = trees.Template(like)
+    template.check_names(readers)
+    values, misfits = {}, []
+    for name, read in shown:
+        value = read()
+        if misfit := template.misfit(name, value):
+            misfits.append(misfit)
+        if not misfits:
+            values[name] = placing.placed(name, value, sharding)
+    trees.refuse(of_another_shape=misfits)
+    return template.filled(values)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxcast._layouts import codes, files, folders, models, own
+from jaxcast._layouts import codes, files, folders, models, own, scalars
 from jaxcast._layouts.compressed import CONFIG_KEY
 from jaxcast._layouts.documents import parse_json
 from jaxcast._layouts.files import Header, Readers, Stored
@@ -30,6 +30,7 @@ def readers(path: Path) -> Readers:
     foreign: list[Header] = []
     for header, promised in _headers(path):
         names = set(header.tensors)
+        _add(found, scalars.readers(header), header.path)
         if own.KEY in header.metadata:
             ours = own.readers(header)
             _add(found, ours, header.path)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxcast import _compat
 from jaxcast._formats.formats import GRIDS, format_of
@@ -20,6 +20,7 @@ from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._layouts.documents import parse_json
 from jaxcast._layouts.files import DTYPES, Arrays, Header, Readers, Stored
 from jaxcast._layouts.packing import pack, unpack
+from jaxcast._layouts.trees import is_prng_key
 from jaxcast._scaled.quantized import Quantized
 
 #: The key of the file's metadata that describes it.
@@ -47,7 +48,10 @@ def encode(
         taken.add(key)
         return key
 
-    def store(key: str, x: NDArray[Any]) -> dict[str, Any]:
+    def store(key: str, x: Any) -> dict[str, Any]:
+        if is_prng_key(x):
+            data = np.asarray(jax.random.key_data(x))
+            return store(key, data) | {"prng": str(jax.random.key_impl(x))}
         is_native = x.dtype.name in DTYPES.values()
         arrays[key] = x if is_native else pack(np.ravel(x).view(np.uint8), _bits(x.dtype))
         return {"key": key, "dtype": x.dtype.name, "shape": x.shape}
@@ -111,6 +115,9 @@ def _blaming_metadata(name: str, path: Path) -> Iterator[None]:
 
 def _reader(entry: dict[str, Any], unclaimed: dict[str, Stored]) -> Callable[[], Any]:
     """Takes the tensors that an entry of the metadata describes out of `unclaimed`."""
+    if "prng" in entry:
+        read_data = _array_reader(entry, unclaimed)
+        return lambda: jax.random.wrap_key_data(read_data(), impl=entry["prng"])
     if "format" not in entry:
         return _array_reader(entry, unclaimed)
     parts = {part: _array_reader(it, unclaimed) for part, it in entry["parts"].items()}

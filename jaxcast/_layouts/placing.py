@@ -10,11 +10,17 @@ import numpy as np
 from jax.sharding import Sharding
 from numpy.typing import NDArray
 
+from jaxcast._layouts.scalars import is_scalar
+from jaxcast._layouts.trees import is_prng_key
 from jaxcast._scaled.quantized import Quantized
 
 
+def on_host(value: Any) -> Any:
+    return value if is_prng_key(value) else jax.tree.map(np.asarray, value)
+
+
 def placed(name: str, value: Any, sharding: Callable[[str, tuple[int, ...]], Any] | None) -> Any:
-    place = None if sharding is None else sharding(name, value.shape)
+    place = None if sharding is None or is_scalar(value) else sharding(name, value.shape)
     if place is None:
         return value
     if not isinstance(place, Sharding | jax.Device):
@@ -25,6 +31,8 @@ def placed(name: str, value: Any, sharding: Callable[[str, tuple[int, ...]], Any
     try:
         if isinstance(value, Quantized):
             value = value.to_device(place)
+        elif is_prng_key(value):
+            value = jax.device_put(value, place)
         else:
             value = jax.device_put(_in_a_dtype_of_jax(value), place)
     except ValueError as error:

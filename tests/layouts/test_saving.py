@@ -19,9 +19,7 @@ from jaxcast.checkpoint import load, quantization_config, save
 @pytest.mark.parametrize(
     ("tensors", "words"),
     [
-        ([W], "must map names"),
-        ({0: W}, "must be a string"),
-        ({"a": {"b": W}}, "'a' is a dict.*Flatten"),
+        ({"a": {"b": W}, "a.b": W}, "both have the name 'a.b'"),
         ({"a": np.ma.masked_array(W)}, "'a' is a MaskedArray"),
         ({"w": "mxfp4"}, "'w': a quantized tensor must be a matrix"),
         ({"m.weight": "mxfp8_e5m2"}, "no scheme for mxfp8_e5m2"),
