@@ -61,7 +61,7 @@ def test_examples_of_methods(kind):
 def test_the_api_page_has_every_name_with_its_signature():
     text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     blocks = "".join(re.findall(r"```text\n(.*?)```", text, re.DOTALL))
-    listed = dict(re.findall(r"^([\w.]+)\((.*?)\)", blocks, re.M | re.DOTALL))
+    listed = dict(re.findall(r"^([\w.]+)\(((?:[^()]|\(\))*)\)", blocks, re.M | re.DOTALL))
     result_types = re.findall(r"^\| `([A-Z]\w+)` \|", text, re.M)
     assert sorted([*listed, *result_types]) == sorted(PUBLIC)
     for name, parameters in listed.items():

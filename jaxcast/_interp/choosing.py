@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ from jaxcast._jaxprs.nodes import Node
 from jaxcast._jaxprs.primitives import Kind
 
 Where = Callable[[Site], Any]
+
+_LOGGER = logging.getLogger("jaxcast")
 
 
 def check_function(call: str, fn: Any, where: Any = None) -> None:
@@ -33,6 +36,24 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=outside_level())
 
 
+def is_logging() -> bool:
+    return _LOGGER.isEnabledFor(logging.INFO)
+
+
+def log_product(call: str, node: Node, outcome: str, weight: str = "") -> None:
+    """Says what a pass made of a product, and why."""
+    if is_logging():
+        site = site_of(node, weight)
+        parts = [
+            f"{'backward ' if site.backward else ''}{site.operation}",
+            " x ".join(str(list(shape)) for shape in site.shapes[:2]),
+            f"at {site.source}",
+            site.scope and f"in {site.scope}",
+            weight and f"with weight {weight}",
+        ]
+        _LOGGER.info("%s: %s: %s", call, " ".join(filter(None, parts)), outcome)
+
+
 class Chooser:
     """Picks among the casts or products of one trace."""
 
@@ -45,8 +66,10 @@ class Chooser:
     def picks(self, node: Node, weight: str = "") -> bool:
         """Whether to change a node. It warns if `where` wants one that lies out of reach."""
         if not self._is_wanted(node, weight):
+            self.log(node, "left, since it was not picked", weight)
             return False
         if sealed := sealed_around(node):
+            self.log(node, f"left, since it lies inside {sealed.name}", weight)
             self._warn_once(
                 f"{self._call} cannot reach inside {sealed.name}, so it leaves the {self._noun} at "
                 f"{source_of(node)} as it is. Call jaxcast there, or leave it out with where=."
@@ -55,6 +78,7 @@ class Chooser:
 
     def leaves(self, node: Node, reason: str, weight: str = "") -> None:
         """Warns of a node that cannot be changed, unless `where` leaves it out anyway."""
+        self.log(node, f"left, since {reason.removesuffix('.')}", weight)
         if self._is_wanted(node, weight):
             name = self._noun if node.is_own else node.name
             self._warn_once(
@@ -64,6 +88,11 @@ class Chooser:
 
     def leaves_opaque(self, node: Node, weight: str = "") -> None:
         self.leaves(node, f"it cannot see whether there is a {self._noun} inside.", weight)
+
+    def log(self, node: Node, outcome: str, weight: str = "") -> None:
+        """The log is of products alone: a model has thousands of casts."""
+        if self._noun == "product":
+            log_product(self._call, node, outcome, weight)
 
     def check_something_was_picked(self) -> None:
         if self._where is not None and not self._has_picked:

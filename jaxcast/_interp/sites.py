@@ -31,13 +31,15 @@ class Site:
         scope: The path of `jax.named_scope`s, which in Flax linen names the layer.
         weight: For a product, the key path of its weight in the first argument. Otherwise "".
         backward: Whether it belongs to a backward pass.
+        operation: The name of its primitive, such as "dot_general".
+        shapes: The shape of each of its operands.
 
     >>> def show(site):
-    ...     print(site.scope, site.weight)
+    ...     print(site.scope, site.weight, site.operation, site.shapes)
     ...     return True
     >>> layer = jax.named_scope("head")(lambda params, x: x @ params["w"])
     >>> y = jaxcast.simulate(layer, "fp8", where=show)({"w": jnp.eye(2)}, jnp.eye(2))
-    head ['w']
+    head ['w'] dot_general ((2, 2), (2, 2))
     """
 
     __module__ = "jaxcast"
@@ -46,11 +48,15 @@ class Site:
     scope: str = ""
     weight: str = ""
     backward: bool = False
+    # A site that was pickled without these two reads them from the class.
+    operation: str = ""
+    shapes: tuple[tuple[int, ...], ...] = ()
 
 
 def site_of(node: Node, weight: str = "") -> Site:
     scopes = (name for is_scope, name in node.names if is_scope and not name.startswith("jaxcast."))
-    return Site(source_of(node), "/".join(scopes), weight, node.is_backward)
+    shapes = tuple(getattr(aval, "shape", ()) for aval in node.operand_types)
+    return Site(source_of(node), "/".join(scopes), weight, node.is_backward, node.name, shapes)
 
 
 class _File(NamedTuple):

@@ -99,7 +99,9 @@ def _heading(node: Node, cast: RoundingOperation) -> _Heading:
     if to_dtype.kind != "c":
         to_dtype = _dtype_or_name(cast.target)
     from_dtype = Operand(node.operand_types[0], cast.words_of).dtype
-    return _Heading(site_of(node), from_dtype, to_dtype, cast.target, cast.is_scaled)
+    site = site_of(node)
+    line = Site(site.source, site.scope, backward=site.backward)  # Casts of any shape share a row.
+    return _Heading(line, from_dtype, to_dtype, cast.target, cast.is_scaled)
 
 
 def _dtype_or_name(format: Format) -> Any:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxcast._cast.operands import is_real_float
-from jaxcast._interp.choosing import check_function, warn
+from jaxcast._interp.choosing import check_function, is_logging, log_product, warn
 from jaxcast._interp.driver.driver import Input, rewritten
 from jaxcast._interp.rewriter.passes import as_array, as_arrays
 from jaxcast._interp.sites import Site, site_of, source_of
@@ -118,20 +118,29 @@ class _Dequantize(KeyedPass):
         self._weights = Weights([(it.path or "?") if it.is_quantized else None for it in inputs])
         #: The products that a recipe should reach, and has not yet.
         self._awaited: dict[Node, None] = {}
+        #: What became of each product, for the log.
+        self._outcomes: dict[Node, str] = {}
 
     def plan(self, body: Body, outer: Node | None) -> set[Node]:
-        if self._recipes is not None:
+        if self._recipes is not None or is_logging():
             self._weights.follow(body, outer)
-            if outer is None:
-                self._awaited = dict.fromkeys(filter(self._should_have_a_recipe, body.walk()))
-                if not self._awaited:
-                    warn("dequantizing applies its recipe nowhere: no product takes a Quantized.")
+        if outer is None and is_logging():
+            self._outcomes = {it: self._why_left(it) for it in body.walk() if product_of(it)}
+        if outer is None and self._recipes is not None:
+            self._awaited = dict.fromkeys(filter(self._should_have_a_recipe, body.walk()))
+            if not self._awaited:
+                warn("dequantizing applies its recipe nowhere: no product takes a Quantized.")
         return set()
 
     def _site(self, node: Node) -> Site:
         marks = self._weights.operands.get(node, [])
         weights = [mark for mark in marks if mark.is_weight] or marks
         return site_of(node, ", ".join(mark.text for mark in weights if mark.is_from_weights))
+
+    def _why_left(self, node: Node) -> str:
+        if self._site(node).weight:
+            return "left, since its weight has to be dequantized before it gets there"
+        return "left, since neither operand is a Quantized"
 
     def _should_have_a_recipe(self, node: Node) -> bool:
         is_closed = node.kind is Kind.OPAQUE or (
@@ -166,10 +175,15 @@ class _Dequantize(KeyedPass):
         if recipe is not None and node.is_backward:
             raise backward_product_error("dequantizing", node, "recipe=recipe")
         self._awaited.pop(node, None)
+        self._outcomes[node] = "takes its Quantized narrow" + (
+            f", under {recipe}" if recipe else ""
+        )
         key, state = self.next_key(recipe, [operands[1 - side], operands[side].data], state)
         return [under_recipe(operation, recipe, operands, weight=side, key=key, index=index)], state
 
     def finish(self, results: list[Any], state: Any) -> None:
+        for node, outcome in self._outcomes.items() if is_logging() else ():
+            log_product("dequantizing", node, outcome, self._site(node).weight)
         for source in dict.fromkeys(map(source_of, self._awaited)):
             warn(
                 f"dequantizing does not apply its recipe at {source}: the weight has to be "

@@ -114,6 +114,8 @@ class LayerFinder:
         narrow = [text for text, aval in weights if aval.dtype.itemsize == 1]
         if narrow and is_own_product(node):
             self._chooser.leaves(node, _QUANTIZED, narrow[0])
+        elif is_own_product(node):
+            self._chooser.log(node, "left, since it is jaxcast's own")
 
     def _check(self, nodes: list[Node], products: list[Node]) -> None:
         if any((True, FLOAT16_SCOPE) in node.names for node in nodes):
@@ -142,6 +144,7 @@ class LayerFinder:
         marks, weight = self._weights.factors(node), self._weight_of(node)
         text = ", ".join(mark.text for mark in marks if mark.is_from_weights)
         if not text:
+            self._chooser.log(node, "left, since neither operand is a weight")
             return None
         if weight is None:
             if sealed_around(node):
@@ -158,6 +161,7 @@ class LayerFinder:
             site = site_of(node, text)
             recipe = self._chosen.get(site) or recipe_at(self._recipes, site)
             assert recipe is not None
+            self._chooser.log(node, f"given {recipe}", text)
             return Choice(recipe, weight, site)
         return None
 
