@@ -4,8 +4,9 @@ from jaxcast import checkpoint, optim, reference, tree
 from jaxcast._cast.astype import astype
 from jaxcast._cast.random_bits import random_bits
 from jaxcast._cast.round_to import round_to
+from jaxcast._diagnostics.cast_stats import CastStats
 from jaxcast._diagnostics.explain import explain
-from jaxcast._diagnostics.stats import CastStats, stats
+from jaxcast._diagnostics.stats import stats
 from jaxcast._formats.errors import CastError
 from jaxcast._formats.formats import FloatFormat
 from jaxcast._formats.scaled import ScaledFormat

@@ -52,6 +52,10 @@ class Elements:
         self.axes = range(x.ndim)
         self.cast = _ElementCast(measure, format_of(x.dtype), len(codes))
 
+    def losses(self) -> Losses:
+        """Those of each element."""
+        return functools.reduce(either, self.cast.losses(self.arrays))
+
     def counts(self, dtype: np.dtype[Any], batch_rank: int) -> Array:
         """The four `Losses`, each summed, along a new last axis."""
         cast = self.cast  # JAX caches the reducer, which must not keep the arrays alive.

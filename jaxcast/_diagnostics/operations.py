@@ -12,7 +12,8 @@ from jax.extend.core import Primitive
 
 from jaxcast._cast.primitive import astype_p
 from jaxcast._cast.request import Request
-from jaxcast._diagnostics.stats import CastStats, count_losses, count_stage
+from jaxcast._diagnostics.cast_stats import CastStats
+from jaxcast._diagnostics.stats import count_losses, count_stage
 from jaxcast._formats.formats import Format
 from jaxcast._formats.scaled import element_of
 from jaxcast._scaled.stages import FakeQuantizeStage, QuantizeStage, stage_p

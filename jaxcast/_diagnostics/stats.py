@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
 from typing import Any
 
 import jax
@@ -14,95 +13,24 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcast import _compat, _jax
+from jaxcast import _compat
 from jaxcast._cast.astype import make_request
 from jaxcast._cast.counting import counts_p
 from jaxcast._cast.operands import Operand, float_operand, operand, with_noise
 from jaxcast._cast.request import Measure
 from jaxcast._cast.scope import own_code
-from jaxcast._diagnostics.tables import Table
+from jaxcast._diagnostics.cast_stats import CastStats
 from jaxcast._formats.formats import FloatFormat, format_named
 from jaxcast._formats.modes import Rounding, check_randomness
 from jaxcast._formats.parser import AnyFormat, parse_format
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._jax import reduced
+from jaxcast._scaled.losses import scaled_losses
 from jaxcast._scaled.quantize import on_auto_axes
 from jaxcast._scaled.request import ScaledRequest, checked_arguments
 from jaxcast._scaled.scales import Scales
 from jaxcast._scaled.stages import QuantizeStage, packed
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
-class CastStats:
-    """Counts of what a cast loses, as `stats` and `audit` give them.
-
-    It is a pytree, so a jitted function can return one. Each argument is also an attribute.
-
-    Args:
-        size: All elements.
-        nan: NaN inputs.
-        overflow: Other elements on which `overflow="raise"` would fire.
-        underflow: Elements that are not zero, but round to zero.
-        inexact: Elements, other than NaN, that the target does not hold. This includes
-            `overflow` and `underflow`.
-
-    >>> counts = jaxcast.stats(jnp.array([1.0, 1e9]), jnp.float16)
-    >>> int(counts.size), int(counts.overflow)
-    (2, 1)
-    """
-
-    __module__ = "jaxcast"
-
-    size: Array
-    nan: Array
-    overflow: Array
-    underflow: Array
-    inexact: Array
-
-    def __add__(self, other: CastStats) -> CastStats:
-        """Adds up the counts of two casts, such as those of two steps.
-
-        Args:
-            other: Another `CastStats`.
-
-        Returns:
-            A `CastStats` with the sum of each count.
-
-        >>> counts = jaxcast.stats(jnp.array([1.0, 1e9]), jnp.float16)
-        >>> int((counts + counts).overflow)
-        2
-        """
-        if not isinstance(other, CastStats):
-            return NotImplemented
-        return jax.tree.map(operator.add, self, other)
-
-    def _table(self) -> Table:
-        rows = []
-        for name, count in vars(self).items():
-            if _is_known(count) and _is_known(self.size):
-                share = 100 * np.asarray(count) / np.maximum(np.asarray(self.size), 1)
-                rows.append([name, _show(count, "{:,}"), _show(share, "{:.3g}%")])
-            else:
-                rows.append([name, repr(count), ""])
-        return Table(["", "count", "share"], rows, text_columns=1)
-
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
-
-
-def _is_known(count: Any) -> bool:
-    numeric = isinstance(count, int | float | np.number | np.ndarray | Array)
-    return numeric and not _jax.is_traced(count)
-
-
-def _show(numbers: Any, style: str) -> str:
-    text = np.array2string(np.asarray(numbers), threshold=8, formatter={"all": style.format})
-    return " ".join(text.split())
 
 
 @own_code
@@ -120,8 +48,9 @@ def stats(
 
     Args:
         x: An array or a number.
-        dtype: A dtype, or any format of `round_to` or `fake_quantize`. For a scaled format, the
-            counts are of the elements' cast.
+        dtype: A dtype, or any format of `round_to` or `fake_quantize`. For a scaled format,
+            `overflow` counts the elements that saturate, and `underflow` and `inexact` count what
+            is lost on the way there and back.
         rounding: As for `astype`.
         key: A PRNG key, for stochastic rounding. It is not used up.
         random_bits: Instead of `key`, a uint32 array that broadcasts to the shape of `x`.
@@ -192,33 +121,37 @@ def _scaled_stats(
         raise TypeError(f"stats of a scaled format takes quantize's options, but not {unknown[0]}.")
     given = Scales(**parts)
     arguments = checked_arguments("stats", x, format, axis, rounding, scale_rounding, key, given)
-    return _count_scaled(counter, *arguments)
+    return CastStats(*_scaled_counts(counter, *arguments))
 
 
-def _from_counts(shape: tuple[int, ...], counts: Array) -> CastStats:
-    return CastStats(jnp.asarray(math.prod(shape)).astype(counts.dtype), *counts)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=_compat.INLINE_WHILE_TRACING)
 def count_losses(measure: Measure, counter: Any, data: Array, *noise: Array) -> CastStats:
     """The stats of the cast that `astype_p` would do with these operands."""
-    x, *noise = map(reduced.as_plain, (lax.stop_gradient(data), *noise))  # type: ignore[assignment]
-    counts = counts_p.bind(x, *noise, measure=measure, counter=counter, batch_rank=0)
-    return _from_counts(Operand(x, measure.encoding.words_of).shape, counts)
+    return CastStats(*_cast_counts(measure, counter, data, *noise))
 
 
 def count_stage(stage: QuantizeStage, counter: Any, x: Array, *rest: Array) -> CastStats:
-    """The stats of the elements that `stage_p` would round with these operands."""
-    return _from_counts(x.shape, stage.losses(counter, x, *rest))
+    """The stats of the values that `stage_p` would quantize with these operands."""
+    return CastStats(*_with_size(x.shape, scaled_losses(stage, counter, x, *rest)))
+
+
+def _with_size(shape: tuple[int, ...], losses: Array) -> list[Array]:
+    return [jnp.asarray(math.prod(shape)).astype(losses.dtype), *losses]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=_compat.INLINE_WHILE_TRACING)
+def _cast_counts(measure: Measure, counter: Any, data: Array, *noise: Array) -> list[Array]:
+    x, *noise = map(reduced.as_plain, (lax.stop_gradient(data), *noise))  # type: ignore[assignment]
+    losses = counts_p.bind(x, *noise, measure=measure, counter=counter, batch_rank=0)
+    return _with_size(Operand(x, measure.encoding.words_of).shape, losses)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _count_scaled(
+def _scaled_counts(
     counter: Any, request: ScaledRequest, x: Array, given: Scales, key: Any
-) -> CastStats:
+) -> list[Array]:
     def body(x: Array, given: Scales, key: Any) -> list[Array]:
         stage, scales = request.stage_and_scales(x, given)
-        return [stage.losses(counter, *packed(x, scales, key))]
+        return [scaled_losses(stage, counter, *packed(x, scales, key))]
 
-    (counts,) = on_auto_axes(body, x, ())(*lax.stop_gradient((x, given)), key)
-    return _from_counts(x.shape, counts)
+    (losses,) = on_auto_axes(body, x, ())(*lax.stop_gradient((x, given)), key)
+    return _with_size(x.shape, losses)

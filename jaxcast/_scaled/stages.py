@@ -18,7 +18,7 @@ from jaxcast import _jax
 from jaxcast._bits.lanes import select
 from jaxcast._cast import primitive
 from jaxcast._cast.astype import astype
-from jaxcast._cast.counting import counts_p
+from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import optional, varying_alike
 from jaxcast._cast.request import Encoding, Measure, Request
 from jaxcast._formats.formats import FLOAT32, FORMATS, Format
@@ -71,29 +71,27 @@ class QuantizeStage:
 
     def steps(self, hardware: Hardware, x: Array, scales: Scales, key: Array | None) -> Array:
         """Each element less its zero point, as a wide float."""
-        quotient, element = self._quotient(hardware, x, scales), element_of(self.format)
+        return self.steps_from(self._quotient(hardware, x, scales), scales, key)
+
+    def steps_from(self, quotient: Array, scales: Scales, key: Array | None) -> Array:
+        """`steps`, for values that are already divided by their scales."""
+        element = element_of(self.format)
         if not self.format.zero_point:
             return self._round(quotient, key, quotient.dtype, via=element)
         steps = self._round(quotient, key, quotient.dtype, via=_UNBOUNDED)
         offset = astype(scales.zero_point, np.float32)
         return jnp.clip(steps, element.min - offset, element.max - offset)
 
-    def losses(self, counter: Any, *operands: Array) -> Array:
-        """The four counts of what the elements' cast loses. A broken block counts as NaN."""
-        x, scales, key = unpacked(self, *operands)
-        x = elements.quotient(
-            self.format, x, scales, given=self.scales_given, hardware=False, nan=True
-        )
-        target = element = element_of(self.format)
-        if self.format.zero_point:
-            # Count on a wider grid, and make infinite just the values that overflow the element.
-            steps = self._round(x, key, x.dtype, via=_UNBOUNDED)
-            shifted = steps + astype(scales.zero_point, x.dtype)
-            x = select((shifted < element.min) | (shifted > element.max), np.inf, x)
-            target = _UNBOUNDED
-        measure = Measure(target, self.rounding, Encoding(noise=None if key is None else "key"))
-        counted = varying_alike(x, *optional(key))
-        return counts_p.bind(*counted, measure=measure, counter=counter, batch_rank=0)
+    def saturates(self, quotient: Array, scales: Scales, key: Array | None) -> Array:
+        """Whether each quotient lies outside the elements' range, once it is rounded."""
+        element = element_of(self.format)
+        if not self.format.zero_point:
+            encoding = Encoding(noise=None if key is None else "key")
+            cast = Elements(Measure(element, self.rounding, encoding), "other", quotient, key)
+            return cast.losses().overflow | jnp.isinf(quotient)
+        steps = self._round(quotient, key, quotient.dtype, via=_UNBOUNDED)
+        shifted = steps + astype(scales.zero_point, quotient.dtype)
+        return (shifted < element.min) | (shifted > element.max)
 
     def _quotient(self, hardware: Hardware, x: Array, scales: Scales) -> Array:
         x = elements.quotient(

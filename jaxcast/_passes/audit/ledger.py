@@ -16,8 +16,8 @@ from jaxcast._bits.lanes import select, unsigned
 from jaxcast._cast import primitive
 from jaxcast._cast.operands import Operand, parts
 from jaxcast._cast.request import Request
+from jaxcast._diagnostics.cast_stats import CastStats
 from jaxcast._diagnostics.operations import RoundingOperation, rounding_operation
-from jaxcast._diagnostics.stats import CastStats
 from jaxcast._formats.formats import FORMATS, Float, Format, format_of
 from jaxcast._formats.modes import resolve
 from jaxcast._interp.choosing import sealed_around, warn
@@ -159,7 +159,7 @@ class Ledger(Pass):
     def _measure(self, cast: RoundingOperation, x: Array, *rest: Array) -> tuple[Array, Array]:
         with jax.enable_x64(x.size >= 2**31 or _jax.x64_enabled()):
             stats = cast.count(jax.dtypes.canonicalize_dtype(int), x, *rest)
-            counts = jnp.stack(jax.tree.leaves(stats))
+            counts = jnp.stack(list(vars(stats).values()))
             limbs = jnp.stack([counts & _LOW_BITS, counts >> _LIMB], axis=-1).astype(np.int32)
         return limbs, _extremes(x, cast.words_of, self._float)
 

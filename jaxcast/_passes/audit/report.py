@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
-from jaxcast._diagnostics.stats import CastStats
+from jaxcast._diagnostics.cast_stats import CastStats
 from jaxcast._diagnostics.tables import Table
 
 MOST_ROWS = 20
