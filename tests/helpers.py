@@ -7,6 +7,7 @@ from fractions import Fraction
 import jax
 import ml_dtypes
 import numpy as np
+import pytest
 from jax.extend.random import threefry_2x32
 
 from jaxcast._formats.formats import FORMATS, Float
@@ -19,6 +20,15 @@ NEWER = [name for name in ("float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu") i
 INTEGERS = [name for name in NAMES if "int" in name]
 E8M0, E5M3 = "float8_e8m0fnu", "float8_e5m3fnu"
 WITHOUT_NAN = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"
+
+
+def over_targets(names, parts=1):
+    """Gives a sweep these `targets`, in parts. A case means the same on whichever JAX runs it."""
+    older = [name for name in names if name not in NEWER]
+    cases = [pytest.param(older[i::parts], id=f"part {i}") for i in range(parts)]
+    if newer := [name for name in names if name in NEWER]:
+        cases.append(pytest.param(newer, id="newer"))
+    return pytest.mark.parametrize("targets", cases)
 
 
 def assert_same(got, want, x=None):

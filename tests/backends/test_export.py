@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 import scaled_model as model
-from helpers import NAMES, assert_same, hard, key_bits, normal
+from helpers import NAMES, assert_same, hard, key_bits, normal, over_targets
 from jax import export, lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -97,12 +97,13 @@ def interpret(function, *arrays):
     ]
 
 
+@over_targets(NAMES)
 @pytest.mark.parametrize("source", NAMES)
 @pytest.mark.sweep
-def test_every_pair_in_the_interpreter(source, x64):
+def test_every_pair_in_the_interpreter(source, targets, x64):
     rng, x = random.Random(source), hard(source, limit=400)
     bits, cases = samples.random_bits(x.size), []
-    for target in NAMES:
+    for target in targets:
         drawn = rng.choice(samples.distinct_modes(FORMATS[source], FORMATS[target]))
         cases += [(target, {}), (target, drawn)]
 

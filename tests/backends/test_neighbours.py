@@ -1,5 +1,6 @@
 """A cast among drawn producers and consumers gives what it gives alone."""
 
+import functools
 import random
 
 import jax
@@ -46,8 +47,7 @@ LOOPS = {
 
 @pytest.mark.parametrize("seed", range(48))
 @pytest.mark.sweep
-@pytest.mark.parametrize("backend", ["auto", "stablehlo", "custom_call"], indirect=True)
-def test_drawn_programs(seed, backend):
+def test_drawn_programs(seed, backends):
     rng = random.Random(seed)
     names = list(NEIGHBOURS)
     first, second, after = (
@@ -59,14 +59,17 @@ def test_drawn_programs(seed, backend):
     mode = {"rounding": rng.choice([None, None, "up", "stochastic"])}
     key = KEY if mode["rounding"] == "stochastic" else None
 
-    def step(x):
+    def step(x, backend):
         narrow = astype(second(first(x)), target, key=key, backend=backend, **mode)
         return after(astype(narrow, "float32", backend=backend))
 
     produced = np.asarray(second(first(jnp.asarray(x))))
     bits = None if key is None else key_bits(key, x.shape)
     narrow = reference.astype(produced, target, random_bits=bits, **mode)
-    assert_same(jax.jit(lambda x: loop(step, x))(x), after(jnp.asarray(narrow.astype("float32"))))
+    want = after(jnp.asarray(narrow.astype("float32")))
+    for backend in ("auto", *backends):
+        program = functools.partial(loop, functools.partial(step, backend=backend))
+        assert_same(jax.jit(program)(x), want)
 
 
 @pytest.mark.parametrize("devices", [1, 4])

@@ -1,11 +1,11 @@
 """Every pair of dtypes, in every mode, against the reference."""
 
-import itertools
+import functools
 
 import jax
 import numpy as np
 import pytest
-from helpers import FLOATS, NAMES, NEWER, assert_same, hard
+from helpers import FLOATS, NAMES, NEWER, assert_same, hard, over_targets
 
 import jaxcast
 from jaxcast import reference
@@ -18,18 +18,40 @@ from jaxcast._selfcheck import samples
 pytestmark = pytest.mark.usefixtures("x64")
 
 
-@pytest.mark.parametrize("half", [0, 1])
+def check(source, cases, *casts):
+    """Runs each of `casts` on every (target, mode), all in one program."""
+    x = hard(source)
+    bits = samples.random_bits(x.size)
+
+    def program(x, bits):
+        return [[cast(x, t, **samples.with_bits(m, bits)) for cast in casts] for t, m in cases]
+
+    problems = []
+    for (target, mode), results in zip(cases, jax.jit(program)(x, bits), strict=True):
+        want = reference.astype(x, target, **samples.with_bits(mode, bits))
+        for cast, got in zip(casts, results, strict=True):
+            if problem := samples.mismatch(x, got, want):
+                problems.append((target, mode, cast, problem))
+    assert problems == []
+
+
+@pytest.fixture
+def casts(backends):
+    return [functools.partial(jaxcast.astype, backend=backend) for backend in backends]
+
+
+@over_targets(NAMES, parts=2)
 @pytest.mark.parametrize("source", NAMES)
 @pytest.mark.sweep
-def test_every_mode(source, half, backends):
-    for target in NAMES[(NAMES.index(source) + half) % 2 :: 2]:
-        pair = FORMATS[source], FORMATS[target]
-        assert samples.check(*pair, samples.distinct_modes(*pair), *backends) == []
+def test_every_mode(source, targets, casts):
+    modes = {t: samples.distinct_modes(FORMATS[source], FORMATS[t]) for t in targets}
+    check(source, [(target, mode) for target in targets for mode in modes[target]], *casts)
     jax.clear_caches()
 
 
 @pytest.mark.parametrize("source", NAMES)
 @pytest.mark.sweep
+@pytest.mark.once
 def test_modes_that_compile_alike_mean_the_same(source):
     """`test_every_mode` runs one mode of each group. The reference, which has no groups, agrees."""
     x = hard(source, limit=2000)
@@ -43,45 +65,56 @@ def test_modes_that_compile_alike_mean_the_same(source):
             )
 
 
-def run_body(body, x, modes, source, target):
-    bits = samples.random_bits(x.size)
-    casts = [Cast.of(FORMATS[source], FORMATS[target], **mode) for mode in modes]
-    results = jax.jit(lambda x, bits: [body(x, cast, bits) for cast in casts])(x, bits)
-    for mode, got in zip(modes, results, strict=True):
-        assert_same(got, reference.astype(x, target, **samples.with_bits(mode, bits)), x)
+def general_path(x, target, random_bits=None, **mode):
+    cast = Cast.of(FORMATS[x.dtype.name], FORMATS[target], **mode)
+    work = general.LaneCast(lanes.load(x, cast.source), cast, random_bits, "other")
+    return lanes.store(general.convert(work), cast.target)
 
 
+@over_targets(["bool", "int8", "uint64", *FLOATS])
 @pytest.mark.parametrize("source", ["float64", "float32", "float8_e4m3fnuz", "int32", "bool"])
 @pytest.mark.sweep
-def test_general_path_where_fast_paths_hide_it(source):
-    def body(x, cast, bits):
-        work = general.LaneCast(lanes.load(x, cast.source), cast, bits, "other")
-        return lanes.store(general.convert(work), cast.target)
-
-    for turn, target in enumerate(["bool", "int8", "uint64", *FLOATS]):
+def test_general_path_where_fast_paths_hide_it(source, targets):
+    cases = []
+    for turn, target in enumerate(targets):
         modes = samples.distinct_modes(FORMATS[source], FORMATS[target])
-        run_body(body, hard(source), modes[turn % len(modes) :: 7], source, target)
+        cases += [(target, mode) for mode in modes[turn % len(modes) :: 7]]
+    check(source, cases, general_path)
 
 
+WITH_OWN_BODIES = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
+
+
+@pytest.mark.parametrize("source", WITH_OWN_BODIES)
 @pytest.mark.sweep
-def test_the_portable_body_under_xla():
+def test_the_portable_body_under_xla(source):
     """That for CUDA needs a processor that does not flush, and is run in test_gpu_values.py."""
-    special = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
-    for source, target in itertools.permutations(special, 2):
-        modes = [m for m in samples.every_mode(FORMATS[target]) if m["rounding"] == "nearest_even"]
-        body = lambda x, cast, bits: cast_array(x, cast, bits, "other")  # noqa: E731
-        run_body(body, hard(source), modes, source, target)
+
+    def portable(x, target, **mode):
+        return cast_array(x, Cast.of(FORMATS[source], FORMATS[target], **mode), None, "other")
+
+    cases = [
+        (target, mode)
+        for target in WITH_OWN_BODIES
+        for mode in samples.every_mode(FORMATS[target])
+        if target != source and mode["rounding"] == "nearest_even"
+    ]
+    check(source, cases, portable)
 
 
+@over_targets(NAMES)
 @pytest.mark.parametrize("source", ["float64", "float32", "float8_e5m2fnuz"])
 @pytest.mark.sweep
-def test_nan_argument(source, backends):
-    for turn, target in enumerate(FORMATS.values()):
-        choices = [target.min, target.max, 1, 0, -0.0, np.nan, np.inf, -np.inf]
-        held = [value for value in choices if target.encode(value) is not None]
-        modes = list(samples.every_mode(target))
-        chosen = [{"nan": held[0]}, {**modes[turn % len(modes)], "nan": held[turn % len(held)]}]
-        assert samples.check(FORMATS[source], target, chosen, *backends) == []
+def test_nan_argument(source, targets, casts):
+    cases = []
+    for turn, target in enumerate(targets):
+        format = FORMATS[target]
+        choices = [format.min, format.max, 1, 0, -0.0, np.nan, np.inf, -np.inf]
+        held = [value for value in choices if format.encode(value) is not None]
+        modes = list(samples.every_mode(format))
+        drawn = {**modes[turn % len(modes)], "nan": held[turn % len(held)]}
+        cases += [(target, {"nan": held[0]}), (target, drawn)]
+    check(source, cases, *casts)
 
 
 @pytest.mark.parametrize(

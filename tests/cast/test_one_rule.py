@@ -1,6 +1,7 @@
 """The one rule, over drawn pairs, modes and values, against exact fractions."""
 
 import math
+import random
 
 import jax
 import numpy as np
@@ -43,15 +44,15 @@ def by_the_rule(value, target, mode, noise):
 
 
 @pytest.mark.sweep
-@settings(max_examples=200)
-@given(st.data())
-def test_a_drawn_cast_follows_the_rule(data):
-    backends = ["auto", "stablehlo", "inline"]
-    if libraries.is_usable(choice.platform_of(jax.devices()[0])):
-        backends.append("custom_call")
+@pytest.mark.parametrize("backend", ["auto", "stablehlo", "inline", "custom_call"])
+@settings(max_examples=50)
+@given(data=st.data())
+def test_a_drawn_cast_follows_the_rule(backend, data):
+    if backend == "custom_call" and not libraries.is_usable(choice.platform_of(jax.devices()[0])):
+        pytest.skip("the native library for this platform is not built")
     # One seed picks the cast, since Hypothesis would favour the first of each list.
-    rng = data.draw(st.randoms(use_true_random=True))
-    source, target, backend = rng.choice(NAMES), rng.choice(NAMES), rng.choice(backends)
+    rng = random.Random(f"{backend} {data.draw(st.randoms(use_true_random=True)).random()}")
+    source, target = rng.choice(NAMES), rng.choice(NAMES)
     mode = rng.choice(list(samples.every_mode(FORMATS[target])))
     if isinstance(FORMATS[source], Float) and rng.random() < 0.3:
         mode["nan"] = rng.choice([1, FORMATS[target].max])

@@ -13,6 +13,7 @@ from helpers import (
     hard,
     key_bits,
     normal,
+    over_targets,
     round_fraction,
     step_at,
 )
@@ -33,10 +34,11 @@ def there_and_back(x, format, **mode):
     return back if "nan" in mode else np.where(is_nan, x, back)
 
 
-def check(x, format, modes):
+def check(x, cases):
+    """Runs every (format, mode) in one program."""
     bits = samples.random_bits(x.size)
-    run = jax.jit(lambda x, r: [round_to(x, format, **samples.with_bits(m, r)) for m in modes])
-    for mode, got in zip(modes, run(x, bits), strict=True):
+    run = jax.jit(lambda x, r: [round_to(x, f, **samples.with_bits(m, r)) for f, m in cases])
+    for (format, mode), got in zip(cases, run(x, bits), strict=True):
         assert_same(got, there_and_back(x, format, **samples.with_bits(mode, bits)), x)
 
 
@@ -44,21 +46,21 @@ def check(x, format, modes):
 @pytest.mark.sweep
 def test_float32_in_every_mode(format):
     modes = samples.distinct_modes(FORMATS["float32"], FORMATS[format])
-    check(hard("float32"), format, [*modes, {**modes[0], "nan": 1}])
+    check(hard("float32"), [(format, mode) for mode in [*modes, {**modes[0], "nan": 1}]])
 
 
+@over_targets([*INTEGERS, *FLOATS])
 @pytest.mark.parametrize("source", [name for name in FLOATS if name != "float32"])
 @pytest.mark.sweep
-def test_other_dtypes_on_every_grid(source):
+def test_other_dtypes_on_every_grid(source, targets):
     """The mode changes from grid to grid, so that each dtype meets every mode."""
-    for turn, format in enumerate([*INTEGERS, *FLOATS], FLOATS.index(source)):
+    cases = []
+    for turn, format in enumerate(targets, FLOATS.index(source)):
         modes = list(samples.every_mode(FORMATS[format]))
-        default = {"rounding": "nearest_even", "overflow": "saturate"}
-        check(
-            hard(source),
-            format,
-            [modes[turn % len(modes)], *[default] * (FORMATS[source].bits > 8)],
-        )
+        cases.append((format, modes[turn % len(modes)]))
+        if FORMATS[source].bits > 8:
+            cases.append((format, {"rounding": "nearest_even", "overflow": "saturate"}))
+    check(hard(source), cases)
 
 
 @pytest.mark.parametrize(
