@@ -1,17 +1,18 @@
-# Each target sets up what it needs in $(VENV), except test-gpu, which uses the Python at hand.
+# Each target sets up what it needs in $(VENV), except those for a GPU, which use the Python at hand.
 PYTHON ?= python3
 VENV ?= .venv
 PACKAGE ?= --editable .
 WORKERS ?= auto
-GPU_WORKERS ?= 12
-# The versions to install: a file in locks/. The newest JAX needs Python 3.12.
+# The versions to install: a file in locks/. All but the oldest need Python 3.12.
 LOCK ?= $(shell $(PYTHON) -c "import sys; print('oldest' if sys.version_info < (3, 12) else 'newest')")
 
 BIN := $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint locks/$(LOCK).txt
+PIP ?= $(BIN)/python -m pip
+INSTALL = $(PIP) install --quiet --no-compile --constraint locks/$(LOCK).txt
 
 .PHONY: demo test lint test-exhaustive test-gpu bench bench-model bench-h100 notebooks locks
-.PHONY: train generate quantize test-sweeps test-peers test-h100 gpu-library gpu-tests gpu-bench
+.PHONY: train generate quantize test-sweeps test-versions test-peers test-h100 rehearse-gpu
+.PHONY: gpu-casts gpu-bandwidth gpu-products gpu-passes gpu-scaled gpu-rest
 .PRECIOUS: $(VENV)/.group-%
 
 demo: $(VENV)/.group-demo $(VENV)/.package
@@ -31,6 +32,14 @@ test: $(VENV)/.group-test $(VENV)/.package
 
 test-sweeps: $(VENV)/.group-test $(VENV)/.package
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m sweep $(ARGS)
+
+LOCKS ?= oldest middle cuda newest
+test-versions: $(addprefix test-on-,$(LOCKS))
+
+# The tests and the sweeps, in an environment of one lock. The newest JAX has no CUDA plugin.
+test-on-%:
+	$(MAKE) VENV=$(VENV)-$* LOCK=$* $(if $(filter-out newest,$*),$(VENV)-$*/.group-h100) test \
+		ARGS="-m 'not exhaustive' $(ARGS)"
 
 test-peers: $(VENV)/.group-peers $(VENV)/.group-vllm $(VENV)/.package
 	$(BIN)/pytest -q -W ignore tests/peers $(ARGS)
@@ -52,40 +61,67 @@ bench-model: $(VENV)/.group-bench $(VENV)/.package
 
 # JAX's CUDA plugin lags the newest JAX, so these two have an environment of their own.
 CUDA_LOCK = $(if $(filter oldest,$(LOCK)),oldest,cuda)
-H100_TESTS := h100 or b200 or gpu_values
-WITH_PLUGIN = $(MAKE) VENV=$(VENV)-cuda LOCK=$(CUDA_LOCK)
+CUDA_VENV = $(VENV)-$(CUDA_LOCK)
 
 test-h100:
-	$(WITH_PLUGIN) $(VENV)-cuda/.group-h100 test \
-		ARGS="--require h100 -m 'not exhaustive' -k '$(H100_TESTS)' $(ARGS)"
+	$(MAKE) test-on-$(CUDA_LOCK) ARGS="--require h100 -k cuda_plugin $(ARGS)"
 
 bench-h100:
-	$(WITH_PLUGIN) $(VENV)-cuda/.group-sass bench ARGS="--only autocast optimizer"
-	$(VENV)-cuda/bin/python benchmarks/sass.py
+	$(MAKE) VENV=$(CUDA_VENV) LOCK=$(CUDA_LOCK) $(CUDA_VENV)/.group-sass bench \
+		ARGS="--only autocast optimizer"
+	$(CUDA_VENV)/bin/python benchmarks/sass.py
 
 notebooks: $(VENV)/.group-notebooks $(VENV)/.package
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute --inplace notebooks/*.ipynb
 
-# Needs JAX for CUDA, nvcc, scikit-build-core, pytest, chex, Hypothesis and Optax; and no network.
-# Compiling dominates, so several processes share the GPU. No failure stops the steps after it.
-GPU_TESTS := tests/test_tree.py \
-	$(addprefix tests/,cast jaxprs scaled layouts diagnostics matmul training interp passes) \
-	$(patsubst %,tests/backends/test_%.py,pairs lowering native libraries neighbours)
-test-gpu:
-	$(PYTHON) -c "import jax; jax.devices('cuda')"
-	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --force-reinstall .
-	$(MAKE) --keep-going -j1 gpu-library gpu-tests gpu-bench
+# The steps on a GPU, the most telling first. They need no network: see docs/backends.md.
+PLATFORM ?= cuda
+GPU_WORKERS ?= 12
+SAMPLE ?= 1
+GPU_BUILD ?= build/gpu
+CUDA_AND_CPU := cuda,cpu
+ON_DEVICE = PYTHONPATH="$(CURDIR):$(abspath $(GPU_BUILD))" \
+	XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	JAX_PLATFORMS=$(patsubst cuda,$(CUDA_AND_CPU),$(PLATFORM))
+DEVICE_TESTS = $(ON_DEVICE) PYTHON="$(PYTHON)" .ci/shards $(GPU_WORKERS) $(SAMPLE) \
+	--device=$(PLATFORM) --require=native $(ARGS)
+CASTS := $(patsubst %,tests/backends/test_%.py,pairs native libraries)
+PRODUCTS := tests/matmul
+PASSES := tests/interp tests/passes
+SCALED := tests/scaled tests/layouts tests/training
+# These need the network, or compare printed digits with the CPU's.
+NOT_ON_A_GPU := tests/examples tests/selfcheck tests/test_docs.py
 
-gpu-library:
-	$(PYTHON) -m pytest -q --require gpu --require native tests/backends/test_native.py -k cuda_call
+# No failure stops the steps after it.
+test-gpu: $(GPU_BUILD)/.installed
+	$(MAKE) --keep-going -j1 gpu-casts gpu-bandwidth gpu-products gpu-passes gpu-scaled gpu-rest
 
-gpu-tests:
-	seq 0 $$(($(GPU_WORKERS) - 1)) | XLA_PYTHON_CLIENT_PREALLOCATE=false xargs -P 0 -I{} sh -c \
-		"$(PYTHON) -m pytest -q -m 'not exhaustive' --require gpu --shard {}/$(GPU_WORKERS) \
-		$(GPU_TESTS) || exit 1"
+rehearse-gpu: $(VENV)/.group-test $(VENV)/.group-tools
+	$(MAKE) test-gpu PYTHON=$(BIN)/python PLATFORM=cpu GPU_WORKERS=2 GPU_BUILD=$(VENV)/rehearsal
 
-gpu-bench:
-	$(PYTHON) benchmarks/run.py --write
+gpu-casts: $(GPU_BUILD)/.installed
+	$(DEVICE_TESTS) $(CASTS)
+
+gpu-bandwidth: $(GPU_BUILD)/.installed
+	$(ON_DEVICE) timeout 420 $(PYTHON) benchmarks/run.py --only bandwidth --write
+
+gpu-products: $(GPU_BUILD)/.installed
+	$(DEVICE_TESTS) $(PRODUCTS)
+
+gpu-passes: $(GPU_BUILD)/.installed
+	$(DEVICE_TESTS) $(PASSES)
+
+gpu-scaled: $(GPU_BUILD)/.installed
+	$(DEVICE_TESTS) $(SCALED)
+
+gpu-rest: $(GPU_BUILD)/.installed
+	$(DEVICE_TESTS) tests $(addprefix --ignore=,$(CASTS) $(PRODUCTS) $(PASSES) $(SCALED) $(NOT_ON_A_GPU))
+
+$(GPU_BUILD)/.installed: CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
+	$(ON_DEVICE) $(PYTHON) -c "import jax; print(jax.devices('$(PLATFORM)'))"
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
+		--target $(GPU_BUILD) .
+	@touch $@
 
 # Needs uv. Each lock is the newest set of packages that works with the JAX that it names.
 lock = echo jax==$(3) jaxlib==$(3) $(if $(4),jax-cuda13-plugin==$(3)) | xargs -n1 | \

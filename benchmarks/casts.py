@@ -102,8 +102,10 @@ def checked_cast(case: Case, host: np.ndarray, x: jax.Array, backend: str = "aut
     return call
 
 
-def measure(case: Case, size: int, backends: tuple[str, ...] = ("auto",)) -> dict[str, float]:
-    """Nanoseconds for each element, by contender."""
+def measure(
+    case: Case, size: int, backends: tuple[str, ...] = ("auto",), *, peers: bool = True
+) -> dict[str, float]:
+    """Nanoseconds for each element, by contender. `peers` adds the floor and the host's casts."""
     host = values(case.source, size)
     x, limit = jax.device_put(host), FORMATS[case.target].max
 
@@ -111,12 +113,12 @@ def measure(case: Case, size: int, backends: tuple[str, ...] = ("auto",)) -> dic
         return array.clip(-limit, limit) if case.overflow == "saturate" else array
 
     calls = {backend: checked_cast(case, host, x, backend) for backend in backends}
-    calls["floor"] = floor(case.source, case.target, size)
     if case.rounding == "stochastic":
         calls["jnp"] = jitted(noise_recipe, x, jax.random.key(0))
     elif case.rounding is None:
         calls["jnp"] = jitted(lambda x: clip(x).astype(case.target), x)
-    if jax.default_backend() == "cpu":
+    if peers:
+        calls["floor"] = floor(case.source, case.target, size)
         calls |= _host_peers(case, host, clip)
     with np.errstate(all="ignore"):
         return {name: seconds * 1e9 / size for name, seconds in race(calls).items()}
@@ -138,13 +140,14 @@ def peers_table(results: dict[Case, dict[str, float]]) -> str:
 
 
 def bandwidth_table(size: int) -> str:
-    """For a GPU: each backend's bytes per second, as a share of a device copy's."""
-    backends = ("stablehlo", "custom_call")[: 1 + bool(libraries.is_usable("cuda"))]
+    """Each backend's bytes per second, as a share of a device copy's."""
+    is_built = libraries.is_usable(choice.platform_of(jax.devices()[0]))
+    backends = ("stablehlo", "custom_call") if is_built else ("stablehlo",)
     words = jnp.arange(size, dtype=jnp.uint32)
     copy = 8 * size / race({"copy": jitted(jnp.copy, words)})["copy"] / 1e9
     rows = []
     for case in CASES:
-        times = measure(case, size, backends)
+        times = measure(case, size, backends, peers=False)
         moved = (FORMATS[case.source].bits + FORMATS[case.target].bits) / 8
         shares = (
             f"{moved / times[n] / copy:.0%}" if n in times else "" for n in (*backends, "jnp")

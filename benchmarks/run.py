@@ -31,6 +31,7 @@ from jaxcast._backends import libraries
 DOCS = Path(__file__).parent.parent / "docs"
 SIZE, GPU_SIZE = 2**21, 2**28
 PARTS = (
+    "bandwidth",
     "peers",
     "defaults",
     "lone",
@@ -103,6 +104,8 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
     if jax.default_backend() != "cpu":
         yield casts.bandwidth_table(GPU_SIZE)
         return
+    if "bandwidth" in parts:
+        yield casts.bandwidth_table(SIZE)
     if "peers" in parts:
         results = {case: casts.measure(case, SIZE) for case in casts.CASES}
         yield f"Nanoseconds per element, at 2²¹ elements:\n\n{casts.peers_table(results)}"

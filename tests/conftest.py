@@ -1,9 +1,11 @@
 import gc
 import importlib
+from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
+from selection import Dealer, OnDevice
 
 from jaxcast._backends import choice, libraries
 
@@ -19,23 +21,44 @@ def pytest_addoption(parser):
         "--require",
         action="append",
         default=[],
-        choices=["gpu", "native", "h100", "nnx"],
+        choices=["native", "h100", "nnx"],
         help="fail, instead of skipping tests, if this is missing",
     )
     parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, from test I on")
+    parser.addoption(
+        "--deal",
+        help="I/N runs hand I of N, dealt by the tests' names; rest runs what the ledger lacks",
+    )
+    parser.addoption("--ledger", type=Path, help="a file that lists the tests which have run")
+    parser.addoption(
+        "--device",
+        choices=["cuda", "cpu"],
+        help="run what tells about this device, which must be JAX's default; cpu is a rehearsal",
+    )
+
+
+def pytest_configure(config):
+    if hand := config.getoption("--deal"):
+        config.pluginmanager.register(Dealer(hand, config.getoption("--ledger")))
+    if platform := config.getoption("--device"):
+        config.pluginmanager.register(OnDevice(platform))
 
 
 def pytest_sessionstart(session):
     required = session.config.getoption("--require")
-    if "gpu" in required and choice.platform_of(jax.devices()[0]) != "cuda":
-        raise pytest.UsageError("JAX finds no CUDA GPU.")
     for platform in libraries.PLATFORMS if "native" in required else ():
         if not libraries.is_usable(platform):
             raise pytest.UsageError(f"jaxcast was installed without its {platform} library.")
 
 
-@pytest.hookimpl(trylast=True)
+def pytest_itemcollected(item):
+    """`-k` finds a test by its fixtures too, as in `-k "nnx or cuda_plugin"`."""
+    item.extra_keyword_matches.update(getattr(item, "fixturenames", ()))
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    yield  # A shard is of the tests that every other option leaves.
     index, count = map(int, config.getoption("--shard").split("/"))
     items[:] = items[index::count]
 

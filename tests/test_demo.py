@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import normal
 
-pytestmark = pytest.mark.sweep
+pytestmark = [pytest.mark.sweep, pytest.mark.once]
 
 
 @pytest.fixture

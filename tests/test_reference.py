@@ -24,6 +24,8 @@ from jaxcast._formats.formats import FORMATS, GRIDS
 from jaxcast._formats.modes import ROUNDINGS
 from jaxcast._selfcheck import samples
 
+pytestmark = pytest.mark.once
+
 
 def numpy_cast(x, dtype):
     with np.errstate(all="ignore"):

@@ -21,7 +21,7 @@ from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.modes import Cast, default_overflow, nan_constant, resolve
 from jaxcast._selfcheck import samples
 
-pytestmark = [pytest.mark.sweep, pytest.mark.xdist_group("simulator")]
+pytestmark = [pytest.mark.sweep, pytest.mark.once, pytest.mark.xdist_group("simulator")]
 
 HERE = Path(__file__).parent
 ENGINES = CUDA, CUDA_BACKWARDS, PORTABLE, AVX2, AVX512 = range(5)

@@ -22,7 +22,7 @@ from jaxcast._formats.formats import format_of
 from jaxcast._matmul import narrow_kernel
 from jaxcast._matmul.narrow_axes import Axes
 
-pytestmark = [pytest.mark.sweep, pytest.mark.xdist_group("simulated products")]
+pytestmark = [pytest.mark.sweep, pytest.mark.once, pytest.mark.xdist_group("simulated products")]
 
 
 @pytest.fixture(scope="module")

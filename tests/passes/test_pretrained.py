@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.sweep
+pytestmark = [pytest.mark.sweep, pytest.mark.once]
 
 
 def test_minilm():

@@ -7,7 +7,7 @@ import pytest
 
 from jaxcast import fake_quantize, round_to, tree
 
-pytestmark = pytest.mark.sweep
+pytestmark = [pytest.mark.sweep, pytest.mark.once]
 
 
 @pytest.fixture(scope="module")

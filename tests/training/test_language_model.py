@@ -10,6 +10,7 @@ from jaxcast._jaxprs.nodes import Body
 
 
 @pytest.mark.sweep
+@pytest.mark.once
 def test_the_example(monkeypatch, capsys, tmp_path):
     train_lm, plot = pytest.importorskip("train_lm"), tmp_path / "curves.png"
     pytest.importorskip("matplotlib")
