@@ -14,7 +14,7 @@ from jaxcast._jaxprs.primitives import Kind
 
 Where = Callable[[Site], Any]
 
-_LOGGER = logging.getLogger("jaxcast")
+LOGGER = logging.getLogger("jaxcast")
 
 
 def check_function(call: str, fn: Any, where: Any = None) -> None:
@@ -37,7 +37,7 @@ def warn(message: str) -> None:
 
 
 def is_logging() -> bool:
-    return _LOGGER.isEnabledFor(logging.INFO)
+    return LOGGER.isEnabledFor(logging.INFO)
 
 
 def log_product(call: str, node: Node, outcome: str, weight: str = "") -> None:
@@ -51,7 +51,7 @@ def log_product(call: str, node: Node, outcome: str, weight: str = "") -> None:
             site.scope and f"in {site.scope}",
             weight and f"with weight {weight}",
         ]
-        _LOGGER.info("%s: %s: %s", call, " ".join(filter(None, parts)), outcome)
+        LOGGER.info("%s: %s: %s", call, " ".join(filter(None, parts)), outcome)
 
 
 class Chooser:

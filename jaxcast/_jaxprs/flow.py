@@ -14,7 +14,15 @@ from jaxcast._jaxprs.primitives import Kind
 
 Mark = TypeVar("Mark")
 
-_RUN_ONCE = Kind.CALL, Kind.REMAT, Kind.SHARD_MAP, Kind.CUSTOM_JVP, Kind.CUSTOM_VJP, Kind.HIGH
+_RUN_ONCE = (
+    Kind.CALL,
+    Kind.COMPOSITE,
+    Kind.REMAT,
+    Kind.SHARD_MAP,
+    Kind.CUSTOM_JVP,
+    Kind.CUSTOM_VJP,
+    Kind.HIGH,
+)
 
 
 class Flow(Generic[Mark]):

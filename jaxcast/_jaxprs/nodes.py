@@ -10,12 +10,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxcast import _compat
 from jaxcast._cast.scope import OWN_SCOPE
 from jaxcast._jax import jaxprs
-from jaxcast._jaxprs.primitives import bodies_of, kind_of
+from jaxcast._jaxprs.primitives import CALLBACKS, FOREIGN, Kind, bodies_of, kind_of
 
 
 class Body:
@@ -23,7 +24,7 @@ class Body:
 
     def __init__(self, jaxpr: Any, outer: Node | None = None) -> None:
         self.jaxpr, self.constants = _compat.parts_of(jaxpr)
-        self.nodes = [Node(eqn, outer) for eqn in self.jaxpr.eqns]
+        self.nodes = [Node(eqn, self, outer) for eqn in self.jaxpr.eqns]
 
     def walk(self, *, into_own: bool = False) -> Iterator[Node]:
         """Every node, at any depth and in order. By default, jaxcast's own calls stay closed."""
@@ -36,8 +37,8 @@ class Body:
 class Node:
     """An equation at one place in the program."""
 
-    def __init__(self, eqn: JaxprEqn, outer: Node | None) -> None:
-        self.eqn, self.outer = eqn, outer
+    def __init__(self, eqn: JaxprEqn, body: Body, outer: Node | None) -> None:
+        self.eqn, self._body, self.outer = eqn, body, outer
         self.name, self.kind = jaxprs.name_of(eqn), kind_of(eqn)
         #: Its scopes and transformations, outermost first, each with whether it is a scope.
         self.names: list[tuple[bool, str]] = jaxprs.names_around(eqn)
@@ -62,6 +63,22 @@ class Node:
     def is_backward(self) -> bool:
         return (False, "transpose") in self.names
 
+    @property
+    def may_hide_work(self) -> bool:
+        """Whether it is opaque, and there may be a cast or a product inside that matters.
+
+        There is none in a check such as `equinox.error_if`, which is given none of the floats.
+        """
+        if self.kind is not Kind.OPAQUE or not self.result_types:
+            return False
+        if self.name not in CALLBACKS:
+            types = self.operand_types + self.result_types
+            return self.name in FOREIGN or not all(map(_is_integer_or_bool, types))
+        callbacks = (node for node in self._body.nodes if node.name in CALLBACKS)
+        from_the_host = {id(var) for node in callbacks for var in node.eqn.outvars}
+        operands = (var.aval for var in self.eqn.invars if id(var) not in from_the_host)
+        return not all(map(_is_integer_or_bool, operands))
+
     @functools.cached_property
     def bodies(self) -> list[Body]:
         return [Body(jaxpr, self) for jaxpr in bodies_of(self.eqn)]
@@ -80,3 +97,8 @@ class Node:
         primitive = self.eqn.primitive
         results = primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params | changes))
         return list(results) if primitive.multiple_results else [results]
+
+
+def _is_integer_or_bool(aval: Any) -> bool:
+    dtype = getattr(aval, "dtype", None)
+    return dtype is not None and not jnp.issubdtype(dtype, jnp.inexact)

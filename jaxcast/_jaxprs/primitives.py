@@ -5,8 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from jax import lax
-from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.extend.core import primitives as exported
 
 from jaxcast._jax import jaxprs
@@ -19,6 +18,8 @@ class Kind(enum.Enum):
     SIMPLE = enum.auto()
     #: A body that runs once, on the equation's operands.
     CALL = enum.auto()
+    #: Likewise, under a marker by which a compiler may recognise it.
+    COMPOSITE = enum.auto()
     REMAT = enum.auto()
     SHARD_MAP = enum.auto()
     CUSTOM_JVP = enum.auto()
@@ -40,7 +41,8 @@ def _names(text: str) -> frozenset[str]:
 
 #: The names in CamelCase are those of `hijax` classes, which JAX's upgrade flags turn on.
 WITH_BODIES = {
-    **dict.fromkeys(_names("jit call closed_call eval_jaxpr composite"), Kind.CALL),
+    **dict.fromkeys(_names("jit call closed_call eval_jaxpr"), Kind.CALL),
+    "composite": Kind.COMPOSITE,
     **dict.fromkeys(_names("remat_opt OptRemat"), Kind.CALL),
     **dict.fromkeys(_names("remat2 RematTraced"), Kind.REMAT),
     **dict.fromkeys(_names("custom_jvp_call CustomJVPTraced"), Kind.CUSTOM_JVP),
@@ -61,11 +63,9 @@ WITH_BODIES = {
     ),
 }
 
-#: Foreign code, rules that are yet to be traced, and fused products that no recipe describes.
-_OPAQUE = _names("""
-    ffi_call call_exported pure_callback io_callback custom_lin call_hi_primitive_linearized
-    scaled_dot dot_general_ext
-""")
+#: Compiled code from elsewhere, and Python that runs on the host.
+FOREIGN = _names("ffi_call call_exported")
+CALLBACKS = _names("pure_callback io_callback")
 
 PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
 
@@ -104,33 +104,35 @@ ELEMENTWISE = CASTS | _names("""
     add add_any sub mul div rem neg abs sign max min clamp floor ceil round nextafter fma fmuladd
     square sqrt rsqrt cbrt pow integer_pow exp exp2 expm1 exp2m1 log log2 log1p log2p1 logistic
     sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma
-    digamma real imag complex conj one_minus_square
+    digamma real imag complex conj one_minus_square sinpi cospi tanpi asinpi acospi atanpi atan2pi
+    bessel_i0e bessel_i1e igamma igamma_grad_a igammac polygamma regularized_incomplete_beta zeta
 """)
 
 #: These fold their operand over its `axes`.
 REDUCTIONS = _names("reduce_sum reduce_prod reduce_max reduce_min")
 
-#: JAX's simple primitives that it does not export, and that no other table here names.
-_UNEXPORTED = _names("""
-    accum_grad_in_ref addupdate after_all all_gather_done all_gather_reduced_start
-    all_gather_start all_to_all_done all_to_all_start check cholesky_update create_linear dce_sink
-    debug_callback debug_print dim_as_value dimension_size empty empty_ref free_ref freeze
-    from_edtype geqp3 geqrf get inspect_sharding iota_2x32_shape lu_pivots_to_permutation new_ref
-    ormqr pbroadcast_dynamic philox2x32 philox4x32 pin platform_index pmax_scatter pmin_scatter
-    ppermute_done ppermute_start precv psend psum_done psum_invariant psum_invariant_start
-    ragged_all_to_all random_clone random_gamma_grad random_poisson random_unwrap random_wrap
-    reduce_scatter reduce_scatter_done reduce_scatter_start shape_assertion swap symmetric_product
-    threefry4x32 tie to_edtype unpin unreachable unreduced_pmax unreduced_pmin unreduced_psum
-    unreduced_reduce_scatter vary_unreduced_cast vary_unreduced_cast_p zeros_like
+#: The rest of JAX's primitives that hold no body, cast or product. A new one must be added here.
+_OTHERS = _names("""
+    accum_grad_in_ref addupdate after_all all_gather_done all_gather_reduced_start all_gather_start
+    all_to_all_done all_to_all_start and approx_top_k argmax argmin axis_index bitcast_convert_type
+    check cholesky cholesky_update clz create_linear create_token cumlogsumexp cummax cummin cumprod
+    cumsum dce_sink debug_callback debug_print dim_as_value dimension_size eig eigh empty empty2
+    empty_ref eq eq_to fft free_ref freeze from_edtype ge geqp3 geqrf get gt hessenberg
+    householder_product inspect_sharding iota iota_2x32_shape is_finite le le_to lt lt_to lu
+    lu_pivots_to_permutation mulhi ne new_ref not or ormqr pbroadcast_dynamic philox2x32 philox4x32
+    pin platform_index pmax pmax_scatter pmin pmin_scatter polynomial population_count ppermute_done
+    ppermute_start precv psend psum psum_done psum_invariant psum_invariant_start qr
+    ragged_all_to_all random_bits random_clone random_fold_in random_gamma random_gamma_grad
+    random_poisson random_seed random_split random_unwrap random_wrap reduce_and reduce_or
+    reduce_scatter reduce_scatter_done reduce_scatter_start reduce_window_max reduce_window_min
+    reduce_window_sum reduce_xor rng_bit_generator rng_uniform schur select_and_gather_add
+    select_and_scatter_add shape_assertion shift_left shift_right_arithmetic shift_right_logical
+    sort svd swap symmetric_product threefry2x32 threefry4x32 tie to_edtype top_k triangular_solve
+    tridiagonal tridiagonal_solve unpin unreachable unreduced_pmax unreduced_pmin unreduced_psum
+    unreduced_reduce_scatter vary_unreduced_cast vary_unreduced_cast_p xor zeros_like
 """)
 
-_EXPORTED = frozenset(
-    value.name
-    for module in (exported, lax, lax.linalg)
-    for value in vars(module).values()
-    if isinstance(value, Primitive)
-)
-_SIMPLE = _EXPORTED.union(_UNEXPORTED, PRODUCTS, MOVES, ELEMENTWISE) - _OPAQUE
+_SIMPLE = _OTHERS.union(PRODUCTS, MOVES, ELEMENTWISE, REDUCTIONS)
 
 
 def kind_of(eqn: JaxprEqn) -> Kind:

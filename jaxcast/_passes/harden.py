@@ -12,11 +12,10 @@ from jaxcast._cast.astype import make_request, run
 from jaxcast._cast.operands import Operand, is_real_float
 from jaxcast._formats.modes import check_name
 from jaxcast._interp.choosing import Chooser, Where, check_function
-from jaxcast._interp.driver.driver import rewritten
+from jaxcast._interp.driver import Driver, Input
 from jaxcast._interp.rewriter.passes import Pass
 from jaxcast._interp.sites import source_of
 from jaxcast._jaxprs.nodes import Body, Node
-from jaxcast._jaxprs.primitives import Kind
 from jaxcast._passes.casts import is_replaceable_cast, obstacle_to_cast
 
 _Args = ParamSpec("_Args")
@@ -50,13 +49,13 @@ def harden(
     check_function("harden", fn, where)
     if overflow is not None:
         check_name("overflow", overflow, ("saturate", "saturate_keep_inf", "raise"))
-    return rewritten(fn, lambda _: _Harden(overflow, where))
+    return Driver(_Harden, (overflow, where)).around(fn)
 
 
 class _Harden(Pass):
     changes_derivatives = True
 
-    def __init__(self, overflow: Any, where: Where | None) -> None:
+    def __init__(self, _: list[Input], overflow: Any, where: Where | None) -> None:
         self._overflow, self._chooser = overflow, Chooser("harden", "cast", where)
 
     def looks_in_rules(self, node: Node) -> bool:
@@ -69,7 +68,7 @@ class _Harden(Pass):
         return planned
 
     def _changes(self, node: Node) -> bool:
-        if node.kind is Kind.OPAQUE and node.result_types:
+        if node.may_hide_work:
             self._chooser.leaves_opaque(node)
         if reason := obstacle_to_cast(node):
             self._chooser.leaves(node, reason)

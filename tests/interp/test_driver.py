@@ -1,5 +1,6 @@
 """Every pass takes what `jax.jit` takes, compiles as rarely, and holds on to nothing."""
 
+import concurrent.futures
 import dataclasses
 import enum
 import functools
@@ -12,26 +13,14 @@ import numpy as np
 import pytest
 from helpers import normal
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from pass_cases import PASSES, each_pass
 
 import jaxcast
-from jaxcast import audit, harden, simulate
+from jaxcast import harden
 
-W, X = jnp.eye(4), jnp.asarray(normal(2, 4))
-
-
-def without_report(wrapped):
-    return lambda *args, **kwargs: wrapped(*args, **kwargs)[0]
-
-
-PASSES = {
-    "harden": harden,
-    "audit": lambda fn: without_report(audit(fn)),
-    "simulate": lambda fn: simulate(fn, jaxcast.Recipe(None, "bfloat16", None)),
-    "autocast": jaxcast.autocast,
-    "dequantizing": jaxcast.dequantizing,
-    "audit_products": lambda fn: without_report(jaxcast.audit_products(fn, "mxfp8")),
-}
-each_pass = pytest.mark.parametrize("wrap", PASSES.values(), ids=PASSES)
+W, X = jnp.eye(8), jnp.asarray(normal(2, 8))
 
 
 @pytest.fixture
@@ -49,38 +38,106 @@ def compiles():
 
 
 @each_pass
-def test_python_steps_and_64_bit_batches_compile_once(wrap, compiles):
-    traces = []
-
+def test_a_step_count_is_traced_from_the_second_call_on(wrap, compiles):
     def step(w, count, rate, x, labels):
-        traces.append(count)
         picked = jnp.take_along_axis(jax.nn.relu(x @ w), labels[:, None], 1).astype("float16")
         return count + 1, picked * rate
 
-    wrapped, batches = wrap(step), []
-    for count in range(4):
-        x, labels = np.full((2, 4), count + 1.0), np.array([0, count])
-        following, picked = wrapped(W, count, count / 2, x, labels)
-        assert (int(following), np.asarray(picked)[1, 0]) == (count + 1, (count + 1) * count / 2)
+    wrapped, count, batches = wrap(step), 0, []
+    for i in range(4):
+        x, labels = np.full((2, 8), i + 1.0), np.array([0, i])
+        count, picked = wrapped(W, count, np.float32(i / 2), x, labels)
+        assert isinstance(count, jax.Array)
+        assert (int(count), np.asarray(picked)[1, 0]) == (i + 1, (i + 1) * i / 2)
         batches += map(weakref.ref, (x, labels))
-    del x, labels, following, picked
+    del x, labels, picked
     gc.collect()
-    assert (len(traces), len(compiles)) == (1, 1)
+    assert len(compiles) == 2
     assert not any(batch() is not None for batch in batches)
 
 
 @each_pass
-def test_a_new_wrapper_sees_new_weights_without_compiling(wrap, compiles):
-    held = {"bias": np.zeros(4, np.float32)}
+def test_wrapping_again_compiles_nothing(wrap, compiles):
+    def layer(held, x):
+        return jax.nn.relu(x @ held["w"] + held["bias"]).astype("bfloat16")
 
-    def model(w, x):
-        return jax.nn.relu(x @ w + held["bias"]).astype("bfloat16")
-
-    zeros = np.zeros((1, 4), np.float32)
+    zeros = np.zeros((1, 8), np.float32)
     for bias in (1, 2, 3):
-        held["bias"] = np.full(4, bias, np.float32)
-        assert np.asarray(wrap(model)(W, zeros)).tolist() == [[bias] * 4]
+        held = {"bias": np.full(8, bias, np.float32), "w": W}
+        assert np.asarray(wrap(functools.partial(layer, held))(zeros)).tolist() == [[bias] * 8]
     assert len(compiles) == 1
+
+
+@each_pass
+def test_a_function_and_its_constants_are_freed(wrap):
+    def make():
+        bias = jnp.ones(8) + 1
+        return (lambda w, x: x @ w + bias), weakref.ref(bias)
+
+    function, bias = make()
+    wrap(function)(W, X)
+    reference = weakref.ref(function)
+    del function
+    gc.collect()
+    assert reference() is None and bias() is None
+
+
+def test_each_value_of_a_number_compiles_once(compiles):
+    wrapped, ones = harden(lambda x, size: x[:, :size]), np.ones((1, 4), np.float32)
+    assert [wrapped(ones, size).shape[1] for size in (2, 3, 2, 3)] == [2, 3, 2, 3]
+    assert len(compiles) == 2
+
+
+def test_equal_values_of_other_types_are_other_arguments():
+    wrapped = harden(lambda value: repr(value))
+    values = [1, 1.0, True, (1,), (True,), frozenset([2]), Frozen(1), Frozen(1.0)]
+    assert [wrapped(value) for value in values] == list(map(repr, values))
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+@pytest.mark.parametrize("name", ["policy", "bwd"])
+def test_functions_that_differ_in_a_primitive_s_parameter(name):
+    scale = Primitive("scale")
+    scale.def_abstract_eval(lambda x, **_: x)
+    mlir.register_lowering(scale, mlir.lower_fun(lambda x, **it: x * it[name], False))
+    for factor in (2, 3):
+        wrapped = jaxcast.dequantizing(lambda x, k=factor: scale.bind(x, **{name: k}))
+        assert wrapped(W[0, 0]) == factor
+
+
+def test_threads_share_one_wrapper():
+    wrapped = harden(lambda x, shift: (x + shift).astype("int8"))
+    shifts = [i % 40 for i in range(120)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        results = pool.map(lambda shift: int(wrapped(np.float32(0.5), shift)), shifts)
+    assert list(results) == shifts
+
+
+def test_someone_else_s_wrapper_around_a_pass_is_not_skipped():
+    inner = harden(lambda x: 3 * x)
+    assert harden(jax.grad(inner))(jnp.float32(2)) == 3
+    assert harden(functools.wraps(inner)(lambda x: inner(x) + 1))(jnp.float32(2)) == 7
+
+
+def test_a_pass_can_decorate_a_method():
+    class Layer:
+        gain = 2
+
+        @harden
+        def __call__(self, x):
+            return (x * self.gain).astype("int8")
+
+    assert Layer()(jnp.float32(1.7)) == 3
+
+
+def test_the_logger_says_why_a_function_is_traced_at_every_call(caplog):
+    with caplog.at_level("INFO", "jaxcast"):
+        harden(Model(2.0))(X)
+    assert "because a Model may change" in caplog.text
 
 
 def noise(is_partitionable):
@@ -98,7 +155,7 @@ def noise(is_partitionable):
         (lambda x: jnp.copysign(x, 0.0), lambda x: jnp.copysign(x, -0.0)),
         (lambda x: jnp.sin(x) - x, lambda x: x - jnp.sin(x)),
         (lambda x: jnp.cumsum(x, 0), lambda x: jnp.cumsum(x, 1)),
-        (jax.jit(lambda x: x + np.arange(4.0)), jax.jit(lambda x: x + np.arange(1.0, 5))),
+        (jax.jit(lambda x: x + np.arange(8.0)), jax.jit(lambda x: x + np.arange(1.0, 9))),
         (jax.jit(lambda x: x + W[0]), jax.jit(lambda x: x + W[1])),
         (lambda x: lax.map(jnp.sin, x), lambda x: lax.map(jnp.cos, x)),
     ],
@@ -129,8 +186,8 @@ class Batch:
 def test_a_changed_object_is_traced_again():
     model, settings, batch = Model(2.0), Settings(2.0), Batch(2.0)
     calls = [
-        functools.partial(harden(model), 1.0),
-        functools.partial(harden(model.__call__), 1.0),
+        functools.partial(harden(model), jnp.ones(())),
+        functools.partial(harden(model.__call__), jnp.ones(())),
         functools.partial(harden(lambda model: model(jnp.ones(()))), model),
         functools.partial(harden(lambda settings: jnp.float32(settings.gain)), settings),
         functools.partial(harden(lambda batch: jnp.float32(batch.x)), batch),
@@ -140,36 +197,12 @@ def test_a_changed_object_is_traced_again():
     assert [call() for call in calls] == [3] * 5
 
 
-@pytest.mark.parametrize("needs_it", [False, True])
-def test_zeros_of_opposite_sign_are_two_arguments(needs_it):
-    function = harden(lambda x, sign: jnp.copysign(x, float(sign) if needs_it else sign))
+def test_zeros_of_opposite_sign_are_two_arguments():
+    function = harden(lambda x, sign: jnp.copysign(x, sign))
     assert [function(jnp.ones(()), sign) for sign in (0.0, -0.0)] == [1, -1]
 
 
-def test_only_the_numbers_that_are_needed_stay_concrete(compiles):
-    def function(x, size, step, training):
-        return (x[:, :size] * step if training else x).astype("bfloat16")
-
-    wrapped, ones = harden(function), np.ones((1, 4), np.float32)
-    for step in range(6):
-        assert np.asarray(wrapped(ones, 2, step, True)).tolist() == [[step] * 2]
-    assert len(compiles) == 2
-    assert wrapped(ones, 3, 1, True).shape == (1, 3) and wrapped(ones, 3, 1, False).shape == (1, 4)
-
-
-def test_a_numpy_array_that_is_needed_is_not_kept(compiles):
-    wrapped = harden(lambda x, order: x[np.lexsort([order])].astype("float16"))
-    values, order = np.float32([5, 6, 7]), np.array([2, 0, 1])
-    assert np.asarray(wrapped(values, order)).tolist() == [6, 7, 5]
-    order[:] = 0, 2, 1
-    assert np.asarray(wrapped(values, order)).tolist() == [5, 7, 6] and len(compiles) == 1
-
-
-def test_a_number_can_be_used_as_under_jit():
-    assert harden(lambda count: count.astype("float16"))(3).dtype == "float16"
-
-
-def test_a_loop_bound_stays_concrete_under_grad():
+def test_a_loop_bound_is_concrete_under_grad():
     function = harden(lambda x, times: lax.fori_loop(0, times + 1, lambda _, x: 2 * x, x))
     assert jax.grad(function)(1.0, 2) == 8
 
@@ -214,7 +247,7 @@ def test_export_with_a_symbolic_batch(wrap):
         with pytest.raises(TypeError, match="outermost"):
             jax.jit(wrap(lambda w, x: x @ w))(W, X)
         return
-    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4"), np.float32)
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), np.float32)
     function = wrap(lambda w, x: (x @ w).astype("bfloat16"))
     exported = jax.export.export(jax.jit(function))(W, rows)
     np.testing.assert_array_equal(exported.call(W, X), X.astype("bfloat16"))

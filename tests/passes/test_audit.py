@@ -177,8 +177,8 @@ def test_other_arguments_and_results_pass_through():
         assert (result["name"], len(result["y"]), report[0].stats.size) == ("run", 2, 8)
 
 
-def test_64_bit_host_argument_is_not_narrowed():
-    result, (entry,) = audit(jaxcast.astype)(np.array(1 + 2**-11 + 2**-40), "float16")
+def test_64_bit_host_constant_is_not_narrowed():
+    result, (entry,) = audit(lambda: jaxcast.astype(np.array(1 + 2**-11 + 2**-40), "float16"))()
     assert (result, entry.from_dtype) == (1 + 2**-10, "float64")
 
 

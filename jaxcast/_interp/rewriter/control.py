@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +12,9 @@ from jax import lax
 
 from jaxcast import _compat
 from jaxcast._interp.rewriter.passes import Carried, as_array, as_arrays
+from jaxcast._interp.rewriter.rewriter import Rewriter, Step
 from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
-
-if TYPE_CHECKING:
-    from jaxcast._interp.rewriter.rewriter import Rewriter, Step
 
 
 def call(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:
@@ -53,27 +51,36 @@ def _behind_a_barrier(values: list[Any]) -> list[Any]:
     return [arrays.get(i, x) for i, x in enumerate(values)]
 
 
+def composite(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:
+    """The same marker, around the rewritten body."""
+    body = functools.partial(rewriter.run, node.bodies[0])
+    jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(operands, state)
+    results = node.bind(jax.tree.leaves((operands, state)), jaxpr=jaxpr)
+    return jax.tree.structure(shapes).unflatten(results)
+
+
 class _Disagreement(Exception):
-    """Stops the tracing of a loop or branch, which is then traced again with more plain arrays."""
+    """Stops the tracing of a loop, which is then traced again with more plain arrays."""
 
 
 class _Agreement:
-    """Makes the values at the ends of a loop, or of the arms of a branch, agree in structure."""
+    """Makes the values at the two ends of a loop agree in structure.
+
+    The rewriter remembers what was found, so a loop inside another disagrees only once.
+    """
 
     def __init__(self, rewriter: Rewriter, node: Node) -> None:
         self._rewriter, self._node = rewriter, node
-        self._plain: set[int] = set()
+        self._plain = rewriter.plain_carries.setdefault(node, set())
         self._first: list[Any] | None = None
 
     def __call__(self, values: Sequence[Any], state: Any) -> Step:
-        values = [
-            as_array(value) if i in self._plain else self._rewriter.rule.carry(value, self._node)
-            for i, value in enumerate(values)
-        ]
-        forms = list(map(_form, values))
+        values = _plain_at(self._plain, values)
+        rule, plain = self._rewriter.rule, self._plain
+        values = [it if i in plain else rule.carry(it, self._node) for i, it in enumerate(values)]
         if self._first is None:
-            self._first = forms
-        if differing := {i for i, form in enumerate(forms) if form != self._first[i]}:
+            self._first = list(map(_form, values))
+        if differing := _differing([self._first, list(map(_form, values))]):
             self._plain |= differing
             raise _Disagreement
         return values, self._rewriter.on_this_mesh(state)
@@ -85,6 +92,16 @@ class _Agreement:
                 return trace()
             except _Disagreement:
                 continue
+
+
+def _plain_at(places: set[int], values: Sequence[Any]) -> list[Any]:
+    return [as_array(value) if i in places else value for i, value in enumerate(values)]
+
+
+def _differing(forms: list[list[Any]]) -> set[int]:
+    """The places at which these lists do not all agree."""
+    columns = enumerate(zip(*forms, strict=True))
+    return {i for i, (first, *rest) in columns if any(it != first for it in rest)}
 
 
 def _form(value: Any) -> Any:
@@ -166,20 +183,33 @@ def _where_going_on(goes_on: Any, new: Any, old: Any) -> Any:
 
 
 def cond(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:
-    (index, *inputs), agreed = operands, _Agreement(rewriter, node)
+    index, *inputs = operands
 
     def arm(body: Body) -> Step:
-        return agreed(*rewriter.run(body, inputs, state))
+        results, following = rewriter.run(body, inputs, state)
+        return [rewriter.rule.carry(it, node) for it in results], rewriter.on_this_mesh(following)
 
-    def branch() -> Step:
-        arms = [functools.partial(arm, body) for body in node.bodies]
-        if platforms := node.params.get("branches_platforms"):
-            pairs = zip(platforms, arms, strict=True)
-            by_name = {name: arm for names, arm in pairs for name in names or ["default"]}
-            return lax.platform_dependent(**by_name)
-        return lax.switch(as_array(index), arms)
+    # Each arm is rewritten once, before it is known which of its results must be plain arrays.
+    traced = [_traced_once(functools.partial(arm, body)) for body in node.bodies]
+    plain = _differing([list(map(_form, results)) for _, (results, _) in traced])
 
-    return agreed.reached_in(branch)
+    def agreeing(replay: Callable[[], Step]) -> Step:
+        results, following = replay()
+        return _plain_at(plain, results), following
+
+    arms = [functools.partial(agreeing, replay) for replay, _ in traced]
+    if platforms := node.params.get("branches_platforms"):
+        pairs = zip(platforms, arms, strict=True)
+        by_name = {name: arm for names, arm in pairs for name in names or ["default"]}
+        return lax.platform_dependent(**by_name)
+    return lax.switch(as_array(index), arms)
+
+
+def _traced_once(function: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
+    """A function that replays this one's equations, and the shapes of its result."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
+    structure = jax.tree.structure(shapes)
+    return lambda: structure.unflatten(jaxprs.evaluate(*_compat.parts_of(jaxpr), [])), shapes
 
 
 def shard_map(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:

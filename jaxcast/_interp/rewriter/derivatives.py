@@ -8,19 +8,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxcast._interp.measuring import is_inexact_type
 from jaxcast._interp.rewriter.passes import Carried, as_array, as_arrays
+from jaxcast._interp.rewriter.rewriter import Rewriter, Step
 from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.flow import Dependence
 from jaxcast._jaxprs.nodes import Body, Node
-
-if TYPE_CHECKING:
-    from jaxcast._interp.rewriter.rewriter import Rewriter, Step
 
 
 def _function(rewriter: Rewriter, node: Node) -> Callable[[list[Any], Any], Step]:

@@ -6,7 +6,7 @@ Control flow is rebuilt by JAX's public functions, so the result can be transfor
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxcast import _jax
-from jaxcast._interp.rewriter import control, derivatives
 from jaxcast._interp.rewriter.passes import Carried, Pass, as_arrays
 from jaxcast._interp.sites import located_at
 from jaxcast._jax import jaxprs
@@ -25,24 +24,18 @@ from jaxcast._jaxprs.primitives import Kind
 #: A node's results, and the pass's next state.
 Step = tuple[list[Any], Any]
 
-_REBUILDERS = {
-    Kind.CALL: control.call,
-    Kind.REMAT: control.remat,
-    Kind.SCAN: control.scan,
-    Kind.WHILE: control.while_loop,
-    Kind.COND: control.cond,
-    Kind.SHARD_MAP: control.shard_map,
-    Kind.CUSTOM_JVP: derivatives.custom_jvp,
-    Kind.CUSTOM_VJP: derivatives.custom_vjp,
-    Kind.HIGH: derivatives.high_operation,
-}
+#: Builds a node with bodies anew, from the rewriter, the node, its operands and the state.
+Rebuilder = Callable[["Rewriter", Node, list[Any], Any], Step]
+
 _WITH_RULES = Kind.CUSTOM_JVP, Kind.CUSTOM_VJP, Kind.HIGH
 _WIDE_DTYPES = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 
 
 class Rewriter:
-    def __init__(self, rule: Pass, program: Body) -> None:
-        self.rule = rule
+    def __init__(self, rule: Pass, program: Body, rebuilders: Mapping[Kind, Rebuilder]) -> None:
+        self.rule, self._rebuilders = rule, rebuilders
+        #: For each loop, the places in its carry at which a `Carried` value does not last.
+        self.plain_carries: dict[Node, set[int]] = {}
         self._planned: set[Node] = set()
         self._entered: set[Node] = set()
         self._left: set[Node] = set()
@@ -87,9 +80,9 @@ class Rewriter:
             return node.bind(operands), state
 
         is_open = self.rule.enters_own_calls or not node.is_own
-        rebuild = _REBUILDERS.get(node.kind) if is_open and node not in self._planned else None
+        rebuild = self._rebuilders.get(node.kind) if is_open and node not in self._planned else None
         if rebuild and node.kind in _WITH_RULES and not self.rule.is_differentiable:
-            rebuild = control.call
+            rebuild = self._rebuilders[Kind.CALL]
         if rebuild:
             return rebuild(self, node, operands, self.on_this_mesh(state))
         if node in self._left or not (is_carrying or node in self._planned):

@@ -9,8 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxcast import _jax
+from jaxcast._interp.arguments import Arguments
 from jaxcast._interp.choosing import check_function
-from jaxcast._interp.driver.driver import Driver
+from jaxcast._interp.driver import Driver
 from jaxcast._passes.audit.ledger import Ledger
 from jaxcast._passes.audit.nonfinite import Finder
 from jaxcast._passes.audit.report import Report
@@ -39,30 +40,19 @@ def audit(fn: Callable[_Args, _Result]) -> Callable[_Args, tuple[_Result, Report
     inf float16 1 70000.0 0.5
     """
     check_function("audit", fn)
-    driver = Driver(fn)
 
     @functools.wraps(fn, updated=())
     def audited(*args: _Args.args, **kwargs: _Args.kwargs) -> tuple[_Result, Report]:
         check_outermost("audit", (args, kwargs))
-        call = driver.trace(args, kwargs)
-        # Counting changes the function's Refs, so the search cannot wait until it is needed.
-        found = call.run(_finder)[1] if call.has_refs else None
-        result, counted = call.run(_ledger)
+        arguments = Arguments(fn, args, kwargs)
+        result, counted = Driver(Ledger).run(arguments)
         check_outermost("audit", counted)
         origin = None
         if not counted.result_is_finite:
-            origin = (found or call.run(_finder)[1]).origin()
+            origin = Driver(Finder).run(arguments, counted.refs_before)[1].origin()
         return result, Report(counted.entries(), origin, counted.unseen.value)
 
     return audited
-
-
-def _ledger(_: Any) -> Ledger:
-    return Ledger()
-
-
-def _finder(_: Any) -> Finder:
-    return Finder()
 
 
 def check_outermost(call: str, values: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -13,12 +13,14 @@ from jax import Array
 
 from jaxcast import _jax
 from jaxcast._cast.astype import astype
+from jaxcast._interp.arguments import Arguments
 from jaxcast._interp.choosing import check_function
-from jaxcast._interp.driver.driver import Driver, Input
-from jaxcast._interp.driver.leaves import Static
+from jaxcast._interp.driver import Driver, Input
 from jaxcast._interp.measuring import measured
+from jaxcast._interp.models import checked_argnums
 from jaxcast._interp.rewriter.passes import Pass
 from jaxcast._interp.sites import Site
+from jaxcast._interp.values import Static
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import Kind
 from jaxcast._matmul.layer import under_recipe
@@ -32,7 +34,7 @@ _Result = TypeVar("_Result")
 
 
 def audit_products(
-    fn: Callable[_Args, _Result], recipe: Recipes, /
+    fn: Callable[_Args, _Result], recipe: Recipes, /, *, argnums: int | Sequence[int] | None = None
 ) -> Callable[_Args, tuple[_Result, ProductReport]]:
     """Wraps `fn` to run unchanged, and to report on each product that `simulate` would change.
 
@@ -41,8 +43,9 @@ def audit_products(
     over the RMS of its result. Inside a `scan`, the last two have an element for each iteration.
 
     Args:
-        fn: A pure function whose first argument holds the weights.
+        fn: A function or a model.
         recipe: As for `simulate`.
+        argnums: As for `simulate`.
 
     Returns:
         A function of the same arguments, which gives `fn`'s result and the entries, worst first.
@@ -54,15 +57,12 @@ def audit_products(
     [("['rough']", 4.0, 0.042), ("['exact']", 4.0, 0.0)]
     """
     check_function("audit_products", fn)
-    recipes, driver = checked_recipes(recipe), Driver(fn, follows_weights=True)
-
-    def make_pass(inputs: list[Input]) -> _Compare:
-        return _Compare(LayerFinder("audit_products", [it.path for it in inputs], recipes, None))
+    driver = Driver(_Compare, (checked_recipes(recipe),), checked_argnums(argnums))
 
     @functools.wraps(fn, updated=())
     def audited(*args: _Args.args, **kwargs: _Args.kwargs) -> tuple[_Result, ProductReport]:
         check_outermost("audit_products", (args, kwargs))
-        result, (sites, sizes) = driver.trace(args, kwargs).run(make_pass)
+        result, (sites, sizes) = driver.run(Arguments(fn, args, kwargs))
         check_outermost("audit_products", sizes)
         return result, ProductReport(map(_entry, sites.value, jax.device_get(sizes)))
 
@@ -103,8 +103,8 @@ class _Compare(Pass):
     is_differentiable = False
     counts_iterations = True
 
-    def __init__(self, finder: LayerFinder) -> None:
-        self._finder = finder
+    def __init__(self, inputs: list[Input], recipes: Recipes) -> None:
+        self._finder = LayerFinder("audit_products", inputs, recipes, None)
         self._choices: dict[Node, Choice] = {}
 
     def plan(self, body: Body, outer: Node | None) -> set[Node]:

@@ -21,12 +21,12 @@ from jaxcast._diagnostics.operations import RoundingOperation, rounding_operatio
 from jaxcast._formats.formats import FORMATS, Float, Format, format_of
 from jaxcast._formats.modes import resolve
 from jaxcast._interp.choosing import sealed_around, warn
-from jaxcast._interp.driver.leaves import Static
+from jaxcast._interp.driver import Input
 from jaxcast._interp.measuring import has_nonfinite, measured
 from jaxcast._interp.rewriter.passes import Pass
 from jaxcast._interp.sites import Site, site_of, source_of
+from jaxcast._interp.values import Static
 from jaxcast._jaxprs.nodes import Body, Node
-from jaxcast._jaxprs.primitives import Kind
 from jaxcast._passes.audit.report import Entry
 from jaxcast._passes.casts import can_lose, is_replaceable_cast, obstacle_to_cast
 from jaxcast._scaled.blocks import largest
@@ -63,6 +63,8 @@ class Counted(NamedTuple):
     #: The operations whose casts could not be counted, as text.
     unseen: Static
     result_is_finite: Array
+    #: What the program's Refs held at its start, from which a search for NaN can run it again.
+    refs_before: list[Array]
 
     def entries(self) -> list[Entry]:
         limbs = np.asarray(self.totals.counts).astype(np.int64)
@@ -112,7 +114,7 @@ class Ledger(Pass):
     enters_own_calls = True
     is_differentiable = False
 
-    def __init__(self) -> None:
+    def __init__(self, _: list[Input]) -> None:
         self._rows: dict[_Heading, int] = {}
         self._casts: dict[Node, tuple[RoundingOperation, int]] = {}
         self._unseen: dict[str, None] = {}
@@ -128,7 +130,7 @@ class Ledger(Pass):
                 self._casts[node] = cast, row
             elif reason := obstacle_to_cast(node):
                 self._cannot_see(node, reason)
-            elif node.kind is Kind.OPAQUE and node.result_types:
+            elif node.may_hide_work:
                 self._cannot_see(node, "its code cannot be read.")
         return set(self._casts)
 
@@ -139,6 +141,7 @@ class Ledger(Pass):
             warn(f"audit does not count the casts of the {place}: {reason}")
 
     def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
+        self._refs_before = [x[...] for x in (*constants, *inputs) if isinstance(x, jax.Ref)]
         rows, code = len(self._rows), f"uint{8 * self._float.itemsize}"
         totals = _Totals(jnp.zeros((rows, 5, 2), np.int32), jnp.zeros((rows, 2), code))
         return constants, inputs, totals
@@ -172,7 +175,8 @@ class Ledger(Pass):
 
     def finish(self, results: list[Any], state: _Totals) -> Counted:
         is_finite = ~has_nonfinite(results)
-        return Counted(state, Static(tuple(self._rows)), Static(tuple(self._unseen)), is_finite)
+        headings, unseen = Static(tuple(self._rows)), Static(tuple(self._unseen))
+        return Counted(state, headings, unseen, is_finite, self._refs_before)
 
 
 def _extremes(x: Array, words_of: Any, dtype: np.dtype[Any]) -> Array:

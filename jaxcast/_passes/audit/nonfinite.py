@@ -18,10 +18,11 @@ from jax import Array, lax
 
 from jaxcast import _jax
 from jaxcast._interp.choosing import sealed_around
-from jaxcast._interp.driver.leaves import Static
+from jaxcast._interp.driver import Input
 from jaxcast._interp.measuring import is_inexact_type, widened
 from jaxcast._interp.rewriter.passes import Carried, Pass, as_arrays
 from jaxcast._interp.sites import site_of
+from jaxcast._interp.values import Static
 from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import ELEMENTWISE, REDUCTIONS, Kind, moved_operands
@@ -74,7 +75,7 @@ class Finder(Pass):
     is_differentiable = False
     counts_iterations = True
 
-    def __init__(self) -> None:
+    def __init__(self, _: list[Input]) -> None:
         self._numbers: dict[Node, int] = {}
 
     def plan(self, body: Body, outer: Node | None) -> set[Node]:
@@ -85,8 +86,10 @@ class Finder(Pass):
         return {node for node in operations if any(map(is_inexact_type, node.result_types))}
 
     def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
-        # The function's Refs are changed once, by the run that counts.
-        constants, inputs = (list(map(_private_copy, it)) for it in (constants, inputs))
+        """`extra` is what the function's Refs held. Only the run that counts may change them."""
+        copies = map(jax.new_ref, extra)
+        constants = [next(copies) if isinstance(x, jax.Ref) else x for x in constants]
+        inputs = [next(copies) if isinstance(x, jax.Ref) else x for x in inputs]
         inputs = [_blamed_on(_ARGUMENT, x) for x in inputs]
         return constants, inputs, _State(jnp.int32(0), jnp.int32(_NOBODY))
 
@@ -144,10 +147,6 @@ def _origin(node: Node) -> Origin:
 
 def _types(node: Node) -> list[Any]:
     return node.operand_types + node.result_types
-
-
-def _private_copy(x: Any) -> Any:
-    return jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x
 
 
 def _can_carry_blame(aval: Any) -> bool:

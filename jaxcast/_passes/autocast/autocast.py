@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxcast._cast.astype import astype
 from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._interp.choosing import Chooser, Where, check_function, warn
-from jaxcast._interp.driver.driver import Input, rewritten
+from jaxcast._interp.driver import Driver, Input
 from jaxcast._interp.rewriter.passes import Pass
 from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
@@ -66,7 +66,7 @@ def autocast(
     check_function("autocast", fn, where)
     narrow = _checked_dtype(dtype)
     kind = _InBfloat16 if narrow == _BFLOAT16 else _InFloat16
-    return rewritten(fn, lambda inputs: kind(inputs, where), follows_weights=True)
+    return Driver(kind, (where,)).around(fn)
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:
@@ -97,7 +97,7 @@ class _Autocast(Pass):
     def plan(self, body: Body, outer: Node | None) -> set[Node]:
         nodes = [node for node in body.walk() if not node.is_own]
         products = [node for node in nodes if product_of(node) and self._is_float32(node)]
-        opaque = [node for node in nodes if node.kind is Kind.OPAQUE and _may_multiply(node)]
+        opaque = [node for node in nodes if node.may_hide_work and _may_multiply(node)]
         if outer is None:
             self.check(body, products)
         if self._weights is not None:

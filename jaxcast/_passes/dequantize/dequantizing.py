@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
-import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxcast._cast.operands import is_real_float
 from jaxcast._interp.choosing import check_function, is_logging, log_product, warn
-from jaxcast._interp.driver.driver import Input, rewritten
+from jaxcast._interp.driver import Driver, Input
 from jaxcast._interp.rewriter.passes import as_array, as_arrays
 from jaxcast._interp.sites import Site, site_of, source_of
 from jaxcast._jaxprs.nodes import Body, Node
@@ -33,7 +30,7 @@ from jaxcast._passes.simulate.recipes import (
     recipe_at,
 )
 from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
-from jaxcast._scaled.quantized import Quantized, without_float6_constant
+from jaxcast._scaled.quantized import Quantized
 
 _Result = TypeVar("_Result")
 
@@ -63,51 +60,16 @@ def dequantizing(
     """
     check_function("dequantizing", fn)
     recipes = None if recipe is None else checked_recipes(recipe)
-    holder = _as_pytree(fn)
-    holds_weights = any(map(_is_quantized, jax.tree.leaves(holder, _is_quantized)))
-    run = rewritten(
-        operator.call if holds_weights else fn,
-        lambda inputs: _Dequantize(inputs, recipes),
-        raw_key(recipes, key),
-        takes_quantized=True,
-    )
-
-    @functools.wraps(fn, updated=())
-    def call(*args: Any, **kwargs: Any) -> _Result:
-        args = (holder, *args) if holds_weights else args
-        args, kwargs = jax.tree.map(_safe_to_pass_on, (args, kwargs), is_leaf=_is_quantized)
-        try:
-            return run(*args, **kwargs)
-        except (TypeError, AttributeError) as error:
-            if "Quantized" in str(error):
-                error.add_note(_ONLY_ARGUMENTS)
-            raise
-
-    return call
+    driver = Driver(_Dequantize, (recipes,), takes_quantized=True, explain=_explain)
+    return driver.around(fn, raw_key(recipes, key))
 
 
-_ONLY_ARGUMENTS = (
-    "Under dequantizing, a function gets each Quantized argument as an array, and should use it as "
-    "one. If it closes over Quantized weights, pass them as an argument instead."
-)
-
-
-def _is_quantized(node: Any) -> bool:
-    return isinstance(node, Quantized)
-
-
-def _safe_to_pass_on(leaf: Any) -> Any:
-    return without_float6_constant(leaf) if _is_quantized(leaf) else leaf
-
-
-def _as_pytree(fn: Callable[..., Any]) -> Any:
-    """The same function, with the values that it is bound to as its leaves."""
-    if isinstance(fn, functools.partial):
-        parts = _as_pytree(fn.func), *fn.args
-        return jax.tree_util.Partial(operator.call, *parts, **fn.keywords)
-    if isinstance(fn, types.MethodType):
-        return jax.tree_util.Partial(fn.__func__, fn.__self__)
-    return fn
+def _explain(error: Exception) -> None:
+    if isinstance(error, TypeError | AttributeError) and "Quantized" in str(error):
+        error.add_note(
+            "Under dequantizing, a function gets each Quantized argument as an array, and should "
+            "use it as one. If it closes over Quantized weights, pass them as an argument instead."
+        )
 
 
 class _Dequantize(KeyedPass):
@@ -115,7 +77,9 @@ class _Dequantize(KeyedPass):
 
     def __init__(self, inputs: list[Input], recipes: Recipes | None) -> None:
         self._recipes = recipes
-        self._weights = Weights([(it.path or "?") if it.is_quantized else None for it in inputs])
+        self._weights = Weights(
+            [(it.path or it.place) if it.is_quantized else None for it in inputs]
+        )
         #: The products that a recipe should reach, and has not yet.
         self._awaited: dict[Node, None] = {}
         #: What became of each product, for the log.

@@ -13,10 +13,10 @@ from jaxcast._bits import randomness
 from jaxcast._cast.operands import is_real_float
 from jaxcast._cast.scope import own_code
 from jaxcast._interp.choosing import Chooser, Where, sealed_around, warn
+from jaxcast._interp.driver import Input
 from jaxcast._interp.rewriter.passes import Pass
 from jaxcast._interp.sites import Site, site_of, source_of
 from jaxcast._jaxprs.nodes import Body, Node
-from jaxcast._jaxprs.primitives import Kind
 from jaxcast._matmul.recipes import Recipe, needs_key, recipe_of
 from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
 
@@ -81,10 +81,10 @@ class LayerFinder:
     """Finds the products that have exactly one weight, and warns of those that it must leave."""
 
     def __init__(
-        self, call: str, paths: Sequence[str | None], recipes: Recipes, where: Where | None
+        self, call: str, inputs: Sequence[Input], recipes: Recipes, where: Where | None
     ) -> None:
         self._call, self._recipes, self._where = call, recipes, where
-        self._weights = Weights(paths)
+        self._weights = Weights([it.path for it in inputs], [it.place for it in inputs])
         self._chosen: dict[Site, Recipe | None] = {}
         has_a_say = where is not None or callable(recipes)
         self._chooser = Chooser(call, "product", self._has_a_recipe if has_a_say else None)
@@ -109,7 +109,7 @@ class LayerFinder:
         """A weight may go into a call where no recipe can follow."""
         marks = zip(self._weights.operands.get(node, ()), node.operand_types, strict=False)
         weights = [(mark.text, aval) for mark, aval in marks if mark.is_from_weights]
-        if weights and node.kind is Kind.OPAQUE and node.result_types and not node.is_own:
+        if weights and node.may_hide_work and not node.is_own:
             self._chooser.leaves_opaque(node, weights[0][0])
         narrow = [text for text, aval in weights if aval.dtype.itemsize == 1]
         if narrow and is_own_product(node):
@@ -129,7 +129,8 @@ class LayerFinder:
         if not any(map(is_own_product, nodes)):
             raise ValueError(
                 f"{self._call} found no product of an activation and a weight. The weights must be "
-                "fn's first positional argument, and reach it without arithmetic or a gather."
+                "fn's own, its first positional argument, or named with argnums=. They must reach "
+                "a product without arithmetic or a gather."
             )
         warn(
             f"{self._call} changes nothing: each product with a weight is jaxcast's own already. "
@@ -144,7 +145,12 @@ class LayerFinder:
         marks, weight = self._weights.factors(node), self._weight_of(node)
         text = ", ".join(mark.text for mark in marks if mark.is_from_weights)
         if not text:
-            self._chooser.log(node, "left, since neither operand is a weight")
+            left, right = (mark.elsewhere for mark in marks)
+            if left == right:  # A matrix times itself is no layer either.
+                self._chooser.log(node, "left, since neither operand is a weight")
+            else:
+                others = " and ".join(filter(None, (left, right)))
+                self._chooser.leaves(node, _ELSEWHERE.format(others))
             return None
         if weight is None:
             if sealed_around(node):
@@ -173,6 +179,10 @@ class LayerFinder:
 
 
 _QUANTIZED = "its weight is a Quantized already. Give dequantizing the recipe, or dot_general."
+_ELSEWHERE = (
+    "it multiplies {}, and none of the weights. If there is a weight among those, pass it as an "
+    "argument and name that with argnums=."
+)
 _DERIVED = (
     "an operand was computed from weights, by arithmetic or a gather, and so is no weight itself. "
     "Compute it outside the function, or call jaxcast.dot_general there."

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jax.typing import ArrayLike
 
 from jaxcast._interp.choosing import Where, check_function
-from jaxcast._interp.driver.driver import Input, rewritten
+from jaxcast._interp.driver import Driver, Input
+from jaxcast._interp.models import checked_argnums
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._matmul.layer import under_recipe
 from jaxcast._passes.simulate.recipes import (
@@ -32,18 +33,21 @@ def simulate(
     *,
     key: ArrayLike | None = None,
     where: Where | None = None,
+    argnums: int | Sequence[int] | None = None,
 ) -> Callable[_Args, _Result]:
     """Applies a recipe to each dot, convolution and ragged dot in `fn` that has exactly one weight.
 
-    A weight is a leaf of `fn`'s first argument, after anything that only casts, moves, repeats or
-    pads it, or joins it to other weights. Give the forward function, and differentiate the result.
+    A weight stays one after anything that only casts, moves, repeats or pads it, or joins it to
+    other weights. Give the forward function, and differentiate the result.
 
     Args:
-        fn: A pure function whose first argument holds the weights.
+        fn: A function or a model.
         recipe: As for `dot_general`; or a function from a `Site` to a recipe, or to None.
         key: For stochastic gradients. Each product and loop iteration has its own bits from it, so
             call `simulate` inside the step, with that step's key.
         where: A function of a `Site`, which picks the products to change.
+        argnums: The positional arguments that hold the weights. By default the weights are those
+            of `fn` itself, if it is a model that holds any, and else its first argument.
 
     Returns:
         A jitted function with the arguments and results of `fn`.
@@ -54,16 +58,13 @@ def simulate(
     """
     check_function("simulate", fn, where)
     recipes = checked_recipes(recipe)
-
-    def make_pass(inputs: list[Input]) -> _Simulate:
-        return _Simulate(LayerFinder("simulate", [it.path for it in inputs], recipes, where))
-
-    return rewritten(fn, make_pass, raw_key(recipes, key), follows_weights=True)
+    driver = Driver(_Simulate, (recipes, where), checked_argnums(argnums))
+    return driver.around(fn, raw_key(recipes, key))
 
 
 class _Simulate(KeyedPass):
-    def __init__(self, finder: LayerFinder) -> None:
-        self._finder = finder
+    def __init__(self, inputs: list[Input], recipes: Recipes, where: Where | None) -> None:
+        self._finder = LayerFinder("simulate", inputs, recipes, where)
         self._choices: dict[Node, Choice] = {}
 
     def plan(self, body: Body, outer: Node | None) -> set[Node]:

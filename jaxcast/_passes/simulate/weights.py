@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcast import _jax
+from jaxcast._cast.operands import is_real_float
 from jaxcast._jaxprs.flow import Flow
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import CASTS, OWN_PRODUCTS, PAIRWISE, PRODUCTS, moved_operands
@@ -31,6 +32,8 @@ class Mark(NamedTuple):
     nature: Nature
     #: The key paths of the weights that it came from.
     paths: tuple[str, ...] = ()
+    #: For a matrix that is no weight, and has only been moved or cast: where it came from.
+    elsewhere: str = ""
 
     @property
     def is_weight(self) -> bool:
@@ -61,20 +64,23 @@ def is_own_product(node: Node) -> bool:
 
 
 class Weights(Flow[Mark]):
-    """`paths` has the key path of each input that is a weight, and None for the others."""
+    """`paths` has the key path of each input that is a weight, and None for the others.
 
-    def __init__(self, paths: Sequence[str | None]) -> None:
+    `places` says where in the call each input lies, for the marks of those others.
+    """
+
+    def __init__(self, paths: Sequence[str | None], places: Sequence[str] = ()) -> None:
         super().__init__()
-        self._paths = paths
+        self._paths, self._places = paths, places or [""] * len(paths)
 
     def follow(self, body: Body, outer: Node | None) -> None:
         """Marks the operands of the nodes in the program, or in a rule of `outer`."""
         if outer is None:
-            marks = [
-                _ACTIVATION if it is None else Mark(Nature.WEIGHT, (it,)) for it in self._paths
-            ]
+            avals = (var.aval for var in body.jaxpr.invars)
+            marks = list(map(_of_input, self._paths, self._places, avals))
         else:
-            marks = list(self.operands.get(outer, []))
+            # Another argument has had its warning in the function whose rule this is.
+            marks = [mark._replace(elsewhere="") for mark in self.operands.get(outer, [])]
         inputs = body.jaxpr.invars
         marks = (marks + [_ACTIVATION] * len(inputs))[: len(inputs)]
         self.through(
@@ -94,13 +100,16 @@ class Weights(Flow[Mark]):
     def constant(self, value: Any) -> Mark:
         if np.ndim(value) == 0:
             return _FILLER
-        return _ACTIVATION if _jax.is_traced(value) else Mark(Nature.DERIVED)
+        nature = Nature.ACTIVATION if _jax.is_traced(value) else Nature.DERIVED
+        return Mark(nature, (), "an array from a closure" if _is_float_matrix(value) else "")
 
     def join(self, first: Mark, second: Mark) -> Mark:
         nature = max(first.nature, second.nature)
+        origins = [mark.elsewhere for mark in (first, second) if mark != _FILLER]
+        elsewhere = min(origins, default="")  # which is "" unless both are from elsewhere
         if nature is Nature.ACTIVATION:
-            return _ACTIVATION
-        return Mark(nature, tuple(dict.fromkeys(first.paths + second.paths)))
+            return Mark(nature, (), elsewhere)
+        return Mark(nature, tuple(dict.fromkeys(first.paths + second.paths)), elsewhere)
 
     def enters(self, node: Node) -> bool:
         return not node.is_own
@@ -132,7 +141,17 @@ class Weights(Flow[Mark]):
 
 
 def _derived(mark: Mark) -> Mark:
-    return mark._replace(nature=Nature.DERIVED) if mark.is_weight else mark
+    return Mark(Nature.DERIVED if mark.is_weight else mark.nature, mark.paths)
+
+
+def _of_input(path: str | None, place: str, aval: Any) -> Mark:
+    if path is not None:
+        return Mark(Nature.WEIGHT, (path,))
+    return Mark(Nature.ACTIVATION, (), place if _is_float_matrix(aval) else "")
+
+
+def _is_float_matrix(x: Any) -> bool:
+    return getattr(x, "ndim", 0) >= 2 and is_real_float(x.dtype)
 
 
 def _of_value(mark: Mark, aval: Any) -> Mark:

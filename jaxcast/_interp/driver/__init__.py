@@ -1,1 +1,0 @@
-"""From a call with any arguments to a compiled, rewritten program."""

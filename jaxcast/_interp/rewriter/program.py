@@ -1,0 +1,34 @@
+"""Running one pass over a whole program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxcast._interp.rewriter import control, derivatives
+from jaxcast._interp.rewriter.passes import Carried, Pass
+from jaxcast._interp.rewriter.rewriter import Rebuilder, Rewriter
+from jaxcast._jaxprs.nodes import Body
+from jaxcast._jaxprs.primitives import Kind
+
+_REBUILDERS: dict[Kind, Rebuilder] = {
+    Kind.CALL: control.call,
+    Kind.COMPOSITE: control.composite,
+    Kind.REMAT: control.remat,
+    Kind.SCAN: control.scan,
+    Kind.WHILE: control.while_loop,
+    Kind.COND: control.cond,
+    Kind.SHARD_MAP: control.shard_map,
+    Kind.CUSTOM_JVP: derivatives.custom_jvp,
+    Kind.CUSTOM_VJP: derivatives.custom_vjp,
+    Kind.HIGH: derivatives.high_operation,
+}
+
+
+def rewrite(rule: Pass, jaxpr: Any, inputs: list[Any], extra: Any) -> tuple[list[Any], Any]:
+    """The program's results under the pass, and what the pass found."""
+    body = Body(jaxpr)
+    rewriter = Rewriter(rule, body, _REBUILDERS)
+    constants, inputs, state = rule.start(list(body.constants), inputs, extra)
+    results, state = rewriter.run(body, inputs, state, constants)
+    found = rule.finish(results, rewriter.on_this_mesh(state))
+    return [it.leaving_program() if isinstance(it, Carried) else it for it in results], found

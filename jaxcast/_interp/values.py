@@ -1,0 +1,77 @@
+"""Which values are traced, and how a cache tells the others apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcast._scaled.quantized import Quantized
+
+#: Types whose values are compared as they are. Most settings of most models have one of them.
+SIMPLE_TYPES = frozenset({types.NoneType, bool, int, str, bytes, object})
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Static:
+    """Anything that is to come out of a traced function as it is."""
+
+    value: Any
+
+
+class MayChange(Exception):
+    """Names the type of an object that can change without a cache noticing."""
+
+
+def is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
+def is_traceable(x: Any) -> bool:
+    """Whether `x` is an array, other than one of integers that JAX would wrap around."""
+    if isinstance(x, jax.Array | jax.Ref | Quantized):
+        return True
+    if isinstance(x, int | float | complex | str) and not isinstance(x, np.generic):
+        return False
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+        return x.dtype == limits.dtype or bool(limits.min <= x.min() and x.max() <= limits.max)
+    # JAX takes a `hijax` value too, and raises on an object that only converts to an array.
+    return not hasattr(x, "__jax_array__") and jax.extend.core.valid_jaxtype(x)
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` is a Python number that an array can hold. A bool is a flag, and no number."""
+    return type(x) in (float, complex) or (type(x) is int and is_traceable(np.asarray(x)))
+
+
+def cache_key(x: Any) -> Hashable:
+    """What tells an untraced value from all others, as it is now. It may raise `MayChange`."""
+    kind = type(x)
+    if isinstance(x, float | complex):
+        return kind, repr(x)  # 0.0 equals -0.0, and NaN does not equal itself.
+    if isinstance(x, tuple):
+        return kind, *map(cache_key, x)
+    if isinstance(x, functools.partial):
+        return kind, cache_key((x.func, x.args, *x.keywords.items()))
+    if isinstance(x, types.MethodType):
+        return kind, cache_key((x.__func__, x.__self__))
+    try:
+        hash(x)
+    except TypeError:
+        raise MayChange(kind.__name__) from None
+    is_code = hasattr(x, "__name__") or hasattr(x, "__wrapped__")
+    if is_code or kind in SIMPLE_TYPES or isinstance(x, enum.Enum | jax.Device):
+        return kind, x
+    if kind.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
+        raise MayChange(kind.__name__)
+    if dataclasses.is_dataclass(x):  # Under `unsafe_hash` it has a hash, and can still change.
+        return kind, *(cache_key(getattr(x, field.name)) for field in dataclasses.fields(x))
+    return kind, x
