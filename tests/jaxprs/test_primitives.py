@@ -2,6 +2,8 @@
 
 import gc
 import inspect
+import subprocess
+import sys
 
 import jax
 import jax.experimental.custom_partitioning
@@ -76,6 +78,26 @@ def test_a_stranger_s_primitive_is_opaque():
     primitive.def_abstract_eval(lambda x: x)
     (node,) = Body(jax.make_jaxpr(primitive.bind)(1.0)).nodes
     assert node.kind is Kind.OPAQUE
+
+
+def test_every_primitive_of_lax_is_known():
+    """One that is missing is opaque, so it costs users a warning until it is added."""
+    modules = lax, lax.linalg, jax.extend.core.primitives
+    names = {x.name for it in modules for x in vars(it).values() if isinstance(x, Primitive)}
+    opaque = {"custom_lin", "scaled_dot", "dot_general_ext"}
+    assert names - primitives._SIMPLE - primitives.WITH_BODIES.keys() <= opaque
+
+
+def test_a_new_primitive_of_lax_is_opaque():
+    code = """
+import jax
+new = jax.lax.new_product_p = jax.extend.core.Primitive("new_product")
+new.def_abstract_eval(lambda x: x)
+import jaxcast
+jax.eval_shape(jaxcast.harden(new.bind), jax.numpy.ones(2))
+"""
+    run = subprocess.run([sys.executable, "-c", "import jax.extend" + code], capture_output=True)
+    assert b"harden leaves the new_product" in run.stderr and not run.returncode
 
 
 def rotate(carry):
