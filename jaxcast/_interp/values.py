@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -52,26 +51,31 @@ def is_number(x: Any) -> bool:
     return type(x) in (float, complex) or (type(x) is int and is_traceable(np.asarray(x)))
 
 
-def cache_key(x: Any) -> Hashable:
+def cache_key(x: Any) -> Any:
     """What tells an untraced value from all others, as it is now. It may raise `MayChange`."""
     kind = type(x)
+    if kind in SIMPLE_TYPES:
+        return kind, x
     if isinstance(x, float | complex):
         return kind, repr(x)  # 0.0 equals -0.0, and NaN does not equal itself.
-    if isinstance(x, tuple):
+    if isinstance(x, tuple | list):
         return kind, *map(cache_key, x)
+    if kind is dict:
+        return kind, *map(cache_key, x.items())
     if isinstance(x, functools.partial):
-        return kind, cache_key((x.func, x.args, *x.keywords.items()))
+        return kind, cache_key((x.func, x.args, x.keywords))
     if isinstance(x, types.MethodType):
         return kind, cache_key((x.__func__, x.__self__))
+    has_equality = kind.__eq__ is not object.__eq__  # type: ignore[comparison-overlap]
+    if dataclasses.is_dataclass(kind) and has_equality:
+        fields = {field.name: getattr(x, field.name, None) for field in dataclasses.fields(kind)}
+        # One that has a hash says that it is its fields. Another may have more attributes.
+        return kind, cache_key(getattr(x, "__dict__", fields) if kind.__hash__ is None else fields)
     try:
         hash(x)
     except TypeError:
         raise MayChange(kind.__name__) from None
     is_code = hasattr(x, "__name__") or hasattr(x, "__wrapped__")
-    if is_code or kind in SIMPLE_TYPES or isinstance(x, enum.Enum | jax.Device):
+    if has_equality or is_code or isinstance(x, enum.Enum | jax.Device):
         return kind, x
-    if kind.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
-        raise MayChange(kind.__name__)
-    if dataclasses.is_dataclass(x):  # Under `unsafe_hash` it has a hash, and can still change.
-        return kind, *(cache_key(getattr(x, field.name)) for field in dataclasses.fields(x))
-    return kind, x
+    raise MayChange(kind.__name__)

@@ -88,6 +88,30 @@ def test_each_value_of_a_number_compiles_once(compiles):
     assert len(compiles) == 2
 
 
+def test_a_linen_model_with_a_list_compiles_once(compiles):
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Stack(nn.Module):
+        widths: list
+
+        @nn.compact
+        def __call__(self, x):
+            return x[:, : self.widths[0]]
+
+    ones = np.ones((1, 4), np.float32)
+    assert [harden(Stack([n]).apply)({}, ones).shape[1] for n in (2, 2, 3)] == [2, 2, 3]
+    assert len(compiles) == 2
+
+
+def test_a_dataclass_is_known_by_what_it_holds_now(compiles):
+    wrapped, first = harden(lambda settings, x: x * settings.gain), Settings(2.0)
+    one, two = np.ones(1, np.float32), np.ones(2, np.float32)
+    assert [wrapped(it, one).tolist() for it in (first, Settings(2.0))] == [[2], [2]]
+    assert len(compiles) == 1
+    first.gain = 3.0
+    assert wrapped(Settings(2.0), two).tolist() == [2, 2] and wrapped(first, one).tolist() == [3]
+
+
 def test_equal_values_of_other_types_are_other_arguments():
     wrapped = harden(lambda value: repr(value))
     values = [1, 1.0, True, (1,), (True,), frozenset([2]), Frozen(1), Frozen(1.0)]
