@@ -114,7 +114,7 @@ def _new_jit() -> Any:
         is_dense = is_quantized if driver.takes_quantized else None
         values, structure = jax.tree.flatten(arrays, is_dense)
         types = [jaxprs.type_of(x.data, x.dtype) if is_quantized(x) else x for x in values]
-        jaxpr = jax.make_jaxpr(lambda *xs: function(structure.unflatten(xs)))(*types)
+        jaxpr = jax.make_jaxpr(lambda *xs: function(jax.tree.unflatten(structure, xs)))(*types)
         inputs = [Input(*it, is_quantized(x)) for it, x in zip(function.paths, values, strict=True)]
         results, found = rewrite(driver.make_pass(inputs, *driver.settings), jaxpr, values, extra)
         return _Outputs(results, Static(function.structure)), found

@@ -56,7 +56,7 @@ def composite(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -
     body = functools.partial(rewriter.run, node.bodies[0])
     jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(operands, state)
     results = node.bind(jax.tree.leaves((operands, state)), jaxpr=jaxpr)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 class _Disagreement(Exception):
@@ -208,8 +208,12 @@ def cond(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Ste
 def _traced_once(function: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
     """A function that replays this one's equations, and the shapes of its result."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
-    structure = jax.tree.structure(shapes)
-    return lambda: structure.unflatten(jaxprs.evaluate(*_compat.parts_of(jaxpr), [])), shapes
+
+    def replay() -> Any:
+        results = jaxprs.evaluate(*_compat.parts_of(jaxpr), [])
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return replay, shapes
 
 
 def shard_map(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:
