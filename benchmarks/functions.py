@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,26 @@ def functions_table() -> str:
         "tracing it": hardened / plain,
         "a second audited call": times["audited"] / times["plain"],
     }
-    return table(
-        ["12 layers", "time over plain"], [[name, f"{r:.2f}×"] for name, r in rows.items()]
-    )
+    lines = [[name, f"{ratio:.2f}×"] for name, ratio in rows.items()]
+    return table(["12 layers", "time over plain"], lines) + "\n\n" + cached_calls_table()
+
+
+def cached_calls_table() -> str:
+    """The driver's own cost: a call outside `jit` that computes next to nothing."""
+    import equinox  # The other tables run without it.
+
+    trees = {
+        "a dict": {f"w{i}": jnp.ones(4) for i in range(300)},
+        "an Equinox model": equinox.nn.MLP(4, 4, 4, 149, key=jax.random.key(0)),
+    }
+    lines = []
+    for name, tree in trees.items():
+        wrappers = {"ours": jaxcast.harden, "theirs": equinox.filter_jit}
+        calls = {it: functools.partial(wrap(_one_more), tree) for it, wrap in wrappers.items()}
+        times = race(calls, burst=20)
+        lines.append([name, f"{times['ours'] / times['theirs']:.2f}×"])
+    return table(["a cached call with 300 arrays", "time over equinox.filter_jit"], lines)
+
+
+def _one_more(tree: Any) -> jax.Array:
+    return jax.tree.leaves(tree)[0] + 1
