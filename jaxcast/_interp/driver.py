@@ -73,7 +73,7 @@ class Driver:
         except MayChange as kind:
             LOGGER.info("The function is traced at every call, because a %s may change.", kind)
             key, jitted = None, _new_jit()
-        outputs, found = jitted(_Job(key, self, arguments.layout()), arguments.arrays, extra)
+        outputs, found = jitted(_Job(key, self, arguments.layout), arguments.arrays, extra)
         parts, structure, changes = outputs.structure.value.unflatten(outputs.arrays)
         arguments.graph.apply(changes)
         parts = [_delivered(part, arguments.leaves) for part in parts]
