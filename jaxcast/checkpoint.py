@@ -8,13 +8,14 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxcast._formats.errors import outside_level
 from jaxcast._formats.modes import check_name
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._layouts import compressed, files, loading, own, placing, scalars, trees
+from jaxcast._layouts import compressed, files, gathering, loading, own, placing, scalars, trees
 from jaxcast._layouts.compressed import groups, vllm, writing
 
 __all__ = ["load", "quantization_config", "save"]
@@ -29,6 +30,8 @@ def save(
     activations: str | ScaledFormat | None = None,
 ) -> None:
     """Writes one safetensors file, whole or not at all, with narrow elements packed.
+
+    If any array is split among processes, every process must make this call, and process 0 writes.
 
     Args:
         path: The file to write. Its folder must exist.
@@ -55,20 +58,25 @@ def save(
     if layout == "jaxcast" and activations is not None:
         raise ValueError(f"activations is for servers, so it needs layout={compressed.METHOD!r}.")
     tensors, in_python = trees.to_save(tensors)
-    shown = files.progress(tensors.items(), "Saving")
-    on_host = ((name, placing.on_host(x)) for name, x in shown)
-    if layout == "jaxcast":
+    extra = scalars.metadata(in_python)
+
+    def write_own(on_host: Iterator[tuple[str, Any]]) -> None:
         arrays, metadata = own.encode(on_host, tensors)
-        files.write(Path(path), arrays, metadata | scalars.metadata(in_python))
-        return
+        files.write(Path(path), arrays, metadata | extra)
+
+    if layout == "jaxcast":
+        return gathering.write_from_host(tensors, write_own)
     by_module = groups.groups_of(tensors, activations)
     inputs = writing.static_inputs(tensors, by_module, activations)
-    arrays = writing.encode(on_host, by_module, inputs)
-    for message in vllm.warnings_for(tensors, by_module):
-        warnings.warn(message, stacklevel=2)
-    config = json.dumps(groups.quantization_config(by_module))
-    metadata = {"format": "pt", compressed.CONFIG_KEY: config}
-    files.write(Path(path), arrays, metadata | scalars.metadata(in_python))
+
+    def write_for_servers(on_host: Iterator[tuple[str, Any]]) -> None:
+        arrays = writing.encode(on_host, by_module, inputs)
+        for message in vllm.warnings_for(tensors, by_module):
+            warnings.warn(message, stacklevel=outside_level())
+        config = json.dumps(groups.quantization_config(by_module))
+        files.write(Path(path), arrays, {"format": "pt", compressed.CONFIG_KEY: config} | extra)
+
+    gathering.write_from_host(tensors, write_for_servers)
 
 
 def quantization_config(
@@ -104,15 +112,17 @@ def load(
 ) -> Any:
     """Reads a checkpoint, and puts each quantized weight together as one `Quantized`.
 
-    It knows both layouts of `save`, AWQ, GPTQ, the fp8 layouts, DeepSeek-V4, gpt-oss and ModelOpt.
-    Codes that it cannot put together with their scale are an error.
+    It knows both layouts of `save`, AWQ, GPTQ, AutoRound, the fp8 layouts, DeepSeek-V4, gpt-oss and
+    ModelOpt. Codes that it cannot put together with their scale are an error. So is a setting or a
+    tensor that changes what they mean and that it cannot apply. It warns of those it does not know.
 
     Args:
         path: A safetensors file, or a model's folder with its shards and config.json.
         like: A pytree with the structure that the result should have: the dense model, say, or
             its `eval_shape`. Names and shapes must match. Dtypes and formats are the checkpoint's.
         sharding: A function of a tensor's name and dense shape, which returns a `Sharding`, a
-            device, or None for the host. Each tensor goes there before the next is read.
+            device, or None for the host. Each tensor goes there before the next is read. In a
+            run of several processes, each reads only the share of its own devices.
         raw: Whether to return every tensor as it is stored, packed codes and scales apart.
 
     Returns:

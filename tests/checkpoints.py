@@ -9,7 +9,8 @@ from helpers import normal
 
 from jaxcast import ScaledFormat, quantize
 from jaxcast._formats.parser import parse_scaled
-from jaxcast._layouts import files
+from jaxcast._layouts import files, loading
+from jaxcast._layouts.unread import Unread
 
 FP4, E4M3, E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu"
 CT, CONFIG, INDEX = "compressed-tensors", "config.json", "model.safetensors.index.json"
@@ -75,6 +76,17 @@ def read_file(path):
     """A file's tensors as they are stored, and its metadata."""
     header = files.read_header(path)
     return {name: x.read() for name, x in header.tensors.items()}, header.metadata
+
+
+def assert_parts_can_be_read(path):
+    """A process reads only a box of each array. That must be the same box of the whole."""
+    rng = np.random.default_rng(0)
+    leaves = jax.tree.leaves([read() for read in loading.readers(path).values()])
+    unread = [x for x in leaves if isinstance(x, Unread)]
+    assert unread
+    for x in unread * 10:
+        box = tuple(slice(*sorted(rng.choice(n + 1, 2, replace=False).tolist())) for n in x.shape)
+        assert_identical(x.read_box(box), x.read()[box])
 
 
 def write_model(folder, tensors, quantization=None, **config):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import os
-import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from jaxcast._formats.formats import format_of
+from jaxcast._layouts import drafts
 from jaxcast._layouts.documents import parse_json
-from jaxcast._layouts.packing import unpack
+from jaxcast._layouts.packing import run_of, unpack
+from jaxcast._layouts.unread import Box, Unread
 
 Arrays = dict[str, NDArray[Any]]
-#: For each name, the function that reads its array or `Quantized` from the files.
+#: For each name, the function that gives its array or `Quantized`. Arrays may still be `Unread`.
 Readers = dict[str, Callable[[], Any]]
 _Item = TypeVar("_Item")
 
@@ -37,6 +41,15 @@ DTYPES = {
 }
 #: The format has one packed type that others write and we only read.
 _READABLE = DTYPES | {"F4": "float4_e2m1fn"}
+#: NumPy's limit.
+_MOST_AXES = 64
+#: A part of a tensor is cut from whole rows, of which this much is in memory at a time.
+_ELEMENTS_AT_ONCE = 2**20
+
+
+def readers_of(tensors: Mapping[str, Any]) -> Readers:
+    """Readers of tensors that need no putting together."""
+    return {name: functools.partial(tensors.get, name) for name in tensors}
 
 
 def progress(items: Iterable[_Item], label: str, unit: str = "tensor") -> Iterable[_Item]:
@@ -65,45 +78,65 @@ def write(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
         )
         for name, x in arrays.items()
     }
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: make the folder {path.parent} first.")
-    if path.is_dir():
-        raise IsADirectoryError(
-            f"{path} is a folder. Name a file, such as {path / 'model.safetensors'}."
-        )
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        draft = Path(folder, path.name)
-        draft.touch()
-        # The library makes a file that only its owner can read, so the usual mode is put back.
-        mode = (path if path.exists() else draft).stat().st_mode
+    with drafts.replacing(path) as draft:
         try:
             library.serialize_file(specs, draft, metadata)
         except library.SafetensorError as error:
             raise OSError(f"Cannot save {path}: {error}") from None
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(path)
 
 
-class Stored(NamedTuple):
-    """A tensor that is still in its file."""
+def bits_in_a_file(dtype: np.dtype[Any]) -> int:
+    """Elements of under 8 bits are packed. A bool takes a byte."""
+    is_packed = dtype.kind != "b" and dtype.itemsize == 1
+    return format_of(dtype).bits if is_packed else 8 * dtype.itemsize
 
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+
+@dataclasses.dataclass(frozen=True)
+class Stored(Unread):
+    """A tensor as it lies in its file."""
+
     path: Path
-    span: range  # of its bytes in the file
+    offset: int  # of its first byte
     stamp: tuple[int, int]  # of the file, when its header was read
 
-    def read(self) -> NDArray[Any]:
-        data = np.empty(len(self.span), np.uint8)
+    def reshape(self, shape: tuple[int, ...]) -> Stored:
+        return dataclasses.replace(self, shape=shape)
+
+    def read_box(self, box: Box) -> NDArray[Any]:
+        sizes = tuple(it.stop - it.start for it in box)
+        if sizes == self.shape:
+            return self._elements(0, math.prod(sizes)).reshape(sizes)
+        part, row = np.empty(sizes, self.dtype), math.prod(self.shape[1:])
+        step = max(1, _ELEMENTS_AT_ONCE // max(1, row))
+        for done in range(0, sizes[0], step):
+            first, count = box[0].start + done, min(step, sizes[0] - done)
+            rows = self._elements(first * row, count * row).reshape(count, *self.shape[1:])
+            part[done : done + count] = rows[:, *box[1:]]
+        return part
+
+    def _elements(self, first: int, count: int) -> NDArray[Any]:
+        """Reads elements that follow each other."""
+        bits = bits_in_a_file(self.dtype)
+        skipped = first % run_of(bits)[0]
+        data = np.empty(((skipped + count) * bits + 7) // 8, np.uint8)
         with self.path.open("rb") as file:
-            file.seek(self.span.start)
+            file.seek(self.offset + (first - skipped) * bits // 8)
             if file.readinto(data.data) != data.size or _stamp(file.fileno()) != self.stamp:
                 raise OSError(f"{self.path} changed while it was being read. Load it again.")
-        if self.dtype == _READABLE["F4"]:
-            data = unpack(data, 4)[: math.prod(self.shape)]
-        return data.view(self.dtype).reshape(self.shape)
+        if bits < 8:
+            data = unpack(data, bits)[skipped : skipped + count]
+        return data.view(self.dtype)
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    """Checks a shape from a file, before any arithmetic on it."""
+    is_list = isinstance(shape, list) and len(shape) <= _MOST_AXES
+    if not (is_list and all(type(length) is int and length >= 0 for length in shape)):
+        raise ValueError(f"{shape!r:.60} is not a shape.")
+    # The file's length bounds the other shapes, but says nothing of an empty array's.
+    if math.prod(filter(None, shape)) >= 2**56:
+        raise ValueError(f"the shape {shape!r:.60} is too large.")
+    return tuple(shape)
 
 
 class Header(NamedTuple):
@@ -139,7 +172,10 @@ def read_header(path: Path) -> Header:
     for name, entry in sorted(entries.items()):
         if entry["dtype"] not in _READABLE:
             raise ValueError(f"{path}: jaxcast cannot read {name}, of type {entry['dtype']}.")
-        start, stop = entry["data_offsets"]
-        dtype, span = np.dtype(_READABLE[entry["dtype"]]), range(body + start, body + stop)
-        tensors[name] = Stored(dtype, tuple(entry["shape"]), path, span, stamp)
+        try:
+            shape = checked_shape(entry["shape"])
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged at {name}: {error}") from None
+        dtype, offset = np.dtype(_READABLE[entry["dtype"]]), body + entry["data_offsets"][0]
+        tensors[name] = Stored(dtype, shape, path, offset, stamp)
     return Header(path, tensors, metadata)

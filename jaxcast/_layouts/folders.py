@@ -15,6 +15,7 @@ _SIDE_FILES = {
     "hf_quant_config.json": ("modelopt", "fp8"),
     "quantize_config.json": ("gptq",),
     "quant_config.json": ("awq",),
+    "quantization_config.json": ("auto-round", "intel/auto-round"),
 }
 _ONE_OF_SEVERAL = re.compile(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$")
 

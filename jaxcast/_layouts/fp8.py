@@ -1,18 +1,35 @@
-"""fp8 elements with a scale that multiplies them, as DeepSeek, FBGEMM and many others write.
+"""fp8 elements with a scale, as DeepSeek, FBGEMM and many others write.
 
 One configuration often covers several kinds of scale, so each weight's scale shows which it has.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 from numpy.typing import NDArray
 
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._layouts.layout import E8M0, FLOAT_SCALES, FP8_TYPES, Config, Layout, Parts
+from jaxcast._layouts.layout import (
+    E8M0,
+    FLOAT_SCALES,
+    FP8_TYPES,
+    Layout,
+    Parts,
+    module_of,
+    reciprocal,
+)
+from jaxcast._layouts.settings import (
+    COMMON,
+    PER_MODULE,
+    Config,
+    Refused,
+    Table,
+    applied,
+    for_module,
+    harmless,
+)
 from jaxcast._scaled.quantized import Quantized
 
 #: "_scale_inv" multiplies too, despite its name.
@@ -22,21 +39,62 @@ SCALES = ("_scale_inv", "_scale", ".scale", "_weight_scale")
 _USUAL_BLOCK = (128, 128)
 _MX_BLOCK = (1, 32)
 
+SETTINGS: Table = {
+    **COMMON,
+    **PER_MODULE,
+    **applied("weight_block_size"),
+    "weight_scale_semantics": Refused(
+        "its scales neither multiply nor divide", unless="multiplier|inverse"
+    ),
+    # The types and the shapes of the tensors show all of these.
+    **harmless(
+        "fmt scale_fmt expert_dtype store_dtype routed_experts_quant_method moe_quant_algo "
+        "moe_quant_format mxfp4_block_size weight_per_tensor weight_scale_method bits "
+        "group_size sym data_type"
+    ),
+    **dict.fromkeys(
+        ("format", "checkpoint_format"),
+        Refused(
+            "its codes are laid out for one kernel",
+            unless=r"(mx)?fp8|(float8_)?e\dm\d\w*|float-quantized",
+        ),
+    ),
+    "packing_format": Refused("its codes are packed", unless=r"(auto_round:)?fp8(_static)?"),
+    "desc_act": Refused("its groups are reordered"),
+}
+
 
 def layout(config: Config) -> Layout:
-    reader = functools.partial(read, block=config.get("weight_block_size"))
-    return Layout(codes=("",), scales=SCALES, others=(), read=reader, expects=lambda weight: True)
+    def read_module(parts: Parts) -> Quantized:
+        return read(parts, for_module(config, module_of(parts.name)))
+
+    return Layout(("",), SCALES, (), read_module, SETTINGS, expects=lambda weight: True)
 
 
-def read(parts: Parts, block: Any) -> Quantized:
-    """`block` is the configuration's weight_block_size, or None."""
-    scale_ending = parts.first(SCALES)
-    scale = parts.take_scale(scale_ending, *FLOAT_SCALES)
+def fbgemm_layout(config: Config) -> Layout:
+    plain = layout(config)
+
+    def read_module(parts: Parts) -> Quantized:
+        # Fused experts are [experts, in, out] with a scale for each output, which down_proj
+        # stores as [experts, out, 1].
+        ending = parts.first(SCALES)
+        shape, scale = parts.peek("").shape, parts.peek(ending)
+        if len(shape) == 3 and scale.shape == (shape[0], shape[2], 1):
+            parts.stored[ending] = scale.reshape((shape[0], 1, shape[2]))
+        return plain.read(parts)
+
+    return plain._replace(read=read_module)
+
+
+def read(parts: Parts, settings: Config) -> Quantized:
+    scale = parts.take_scale(parts.first(SCALES), *FLOAT_SCALES)
+    if str(settings.get("weight_scale_semantics")).lower() == "inverse":
+        scale = reciprocal(scale)
     if parts.peek("").dtype.name not in FP8_TYPES and scale.dtype == E8M0:
         # These are DeepSeek-V4's experts, two to a byte.
         return parts.quantized("mxfp4", parts.take_fp4(""), scale)
-    data = parts.take("", *FP8_TYPES)
-    block, axis, scale = _fit(data.shape, scale, block)
+    data = parts.take_unread("", *FP8_TYPES)
+    block, axis, scale = _fit(data.shape, scale, settings.get("weight_block_size"))
     return parts.quantized(
         ScaledFormat(data.dtype, block, scale=scale.dtype), data, scale, axis=axis
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._layouts.layout import (
     FLOAT_SCALES,
-    Config,
     Layout,
     Parts,
     check_order,
@@ -19,7 +17,30 @@ from jaxcast._layouts.layout import (
     module_of,
 )
 from jaxcast._layouts.packing import unpack_words
+from jaxcast._layouts.settings import (
+    COMMON,
+    PER_MODULE,
+    Config,
+    Refused,
+    Table,
+    applied,
+    for_module,
+)
+from jaxcast._layouts.unread import unpacked
 from jaxcast._scaled.quantized import Quantized
+
+#: AWQ has these too.
+INTEGER_SETTINGS: Table = {
+    **COMMON,
+    **PER_MODULE,
+    **applied("bits group_size desc_act sym format checkpoint_format"),
+    # AutoRound gives the layers that it leaves dense a float type.
+    "data_type": Refused(
+        "its codes are not plain integers",
+        unless=r"(opt_)?(rtn_)?int(_a?sym)?|b?float(16|32)?|fp|bf16",
+    ),
+}
+_SETTINGS = INTEGER_SETTINGS | applied("is_marlin_format")
 
 
 def layout(config: Config) -> Layout:
@@ -31,35 +52,29 @@ def layout(config: Config) -> Layout:
             f"it has GPTQ's checkpoint_format {version!r}, and jaxcast reads 'gptq' and 'gptq_v2'."
         )
     read = functools.partial(_read, config=config | {"checkpoint_format": version})
-    return Layout((".qweight",), (".scales",), (".qzeros", ".g_idx"), read)
-
-
-def _settings(config: Config, module: str) -> Config:
-    """The first pattern of "dynamic" that matches a module may give it other settings.
-
-    Those that start with "-:" name the dense modules, which never get here.
-    """
-    for pattern, changes in (config.get("dynamic") or {}).items():
-        if re.match(pattern.removeprefix("+:"), module):
-            return config | changes
-    return config
+    return Layout((".qweight",), (".scales",), (".qzeros", ".g_idx"), read, _SETTINGS)
 
 
 def _read(parts: Parts, config: Config) -> Quantized:
-    settings = _settings(config, module_of(parts.name))
+    settings = for_module(config, module_of(parts.name))
     bits, group_size = settings["bits"], group_size_in(settings)
-    if bits not in (2, 4, 8):
+    if type(bits) is not int or bits not in (2, 4, 8):
         raise ValueError(f"a Quantized cannot hold GPTQ with {bits!r} bits, only 2, 4 or 8.")
     scale = np.ascontiguousarray(parts.take(".scales", *FLOAT_SCALES).T)
     format = ScaledFormat(f"uint{bits}", group_size, scale=scale.dtype, zero_point=True)
-    words = parts.take(".qweight", "int32")
+    words = parts.take_unread(".qweight", "int32").mT
     groups = parts.take(".g_idx") if ".g_idx" in parts.stored else None
-    inputs = len(words) * 32 // bits if groups is None else len(groups)
     check_order(groups, group_size, is_said_reordered=bool(settings.get("desc_act")))
-    data = unpack_words(words.T, bits, inputs)
+    data = unpacked(words, f"uint{bits}", bits, None if groups is None else len(groups))
     zero = _zero_points(parts.take(".qzeros", "int32"), len(scale), settings)
     zero = np.ascontiguousarray(zero.T).view(f"uint{bits}")
-    return parts.quantized(format, data.view(f"uint{bits}"), scale, zero_point=zero)
+    return parts.quantized(format, data, scale, zero_point=zero)
+
+
+def _subtracts_from_words(settings: Config) -> bool:
+    """GPTQModel and AutoRound take the ones from a whole word at once."""
+    is_auto_round = settings.get("provider") == "auto-round"
+    return is_auto_round or "gptqmodel" in str((settings.get("meta") or {}).get("quantizer"))
 
 
 def _zero_points(words: NDArray[np.int32], outputs: int, settings: Config) -> NDArray[np.uint8]:
@@ -68,8 +83,8 @@ def _zero_points(words: NDArray[np.int32], outputs: int, settings: Config) -> ND
     largest, middle = 2**bits - 1, 2 ** (bits - 1)
     if version == "gptq_v2":
         zero = unpack_words(words, bits, outputs)
-    elif "gptqmodel" in str((settings.get("meta") or {}).get("quantizer")):
-        # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+    elif _subtracts_from_words(settings):
+        # A zero point of 0 borrows from its neighbour.
         ones = np.uint32(0xFFFFFFFF // largest)
         zero = unpack_words(words.view(np.uint32) + ones, bits, outputs)
     else:

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from jaxcast._layouts.codes import Shaped, is_matrix_of_codes, may_be_codes
 from jaxcast._layouts.files import Stored
-from jaxcast._layouts.packing import unpack
+from jaxcast._layouts.settings import Config, Table
+from jaxcast._layouts.unread import Unread, unpacked
 from jaxcast._scaled.quantized import Quantized
 
 FP4, E4M3, E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu"
 FP8_TYPES = (E4M3, "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 FLOAT_SCALES = ("float32", "bfloat16", "float16")
-
-Config = dict[str, Any]
 
 
 def part_name(weight: str, ending: str) -> str:
@@ -36,6 +35,12 @@ def group_size_in(settings: Config) -> int:
     return size
 
 
+def reciprocal(scale: NDArray[Any]) -> NDArray[np.float32]:
+    """A scale that multiplies, from one that divides. This rounds it once."""
+    with np.errstate(all="ignore"):
+        return np.asarray(1 / scale.astype(np.float32))
+
+
 def check_order(groups: NDArray[Any] | None, group_size: int, is_said_reordered: bool) -> None:
     """Checks a "g_idx", which gives each column's group. Without one, the label has to decide."""
     if group_size == -1:
@@ -52,7 +57,7 @@ def check_order(groups: NDArray[Any] | None, group_size: int, is_said_reordered:
 
 
 class Parts(NamedTuple):
-    """The tensors of one weight, by their endings. Taking one reads it, and removes it here."""
+    """The tensors of one weight, by their endings. Taking one removes it here."""
 
     name: str
     dtype: np.dtype[Any]  # of the dense weight
@@ -68,15 +73,19 @@ class Parts(NamedTuple):
         return self.stored[ending]
 
     def take(self, ending: str, *dtypes: str) -> NDArray[Any]:
+        return self.take_unread(ending, *dtypes).read()
+
+    def take_unread(self, ending: str, *dtypes: str) -> Stored:
+        """Codes are taken so, since a process may need only its share of them."""
         found = self.peek(ending).dtype
         if dtypes and found.name not in dtypes:
             name = part_name(self.name, ending)
             raise ValueError(f"{name} is {found}, not {' or '.join(dtypes)}.")
-        return self.stored.pop(ending).read()
+        return self.stored.pop(ending)
 
-    def take_fp4(self, ending: str) -> NDArray[Any]:
-        x = self.take(ending, "uint8", "int8", FP4)
-        return x if x.dtype == FP4 else unpack(x, 4).view(FP4)
+    def take_fp4(self, ending: str) -> Unread:
+        x = self.take_unread(ending, "uint8", "int8", FP4)
+        return x if x.dtype == FP4 else unpacked(x, FP4, 4)
 
     def take_scale(self, ending: str, *dtypes: str) -> NDArray[Any]:
         """Takes a scale of e8m0, or of one of `dtypes`. Most tools store e8m0 as its codes."""
@@ -95,6 +104,7 @@ class Layout(NamedTuple):
         scales: The endings under which its scale may lie.
         others: The endings of any other parts.
         read: Makes the weight. It must take every part, or raise.
+        settings: Sorts the configuration's settings.
         expects: Whether the configuration says that a weight is quantized. If so, and it is
             narrow but has no scale, then that was lost.
     """
@@ -103,6 +113,7 @@ class Layout(NamedTuple):
     scales: tuple[str, ...]
     others: tuple[str, ...]
     read: Callable[[Parts], Quantized]
+    settings: Table
     expects: Callable[[str], bool] = lambda weight: False
 
     def find(self, tensors: Mapping[str, Shaped]) -> dict[str, dict[str, str]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcast._layouts import codes, files, folders, models, own, scalars
-from jaxcast._layouts.compressed import CONFIG_KEY
+from jaxcast._layouts.compressed import CONFIG_KEY, METHOD
 from jaxcast._layouts.documents import parse_json
 from jaxcast._layouts.files import Header, Readers, Stored
 from jaxcast._layouts.folders import Description
@@ -20,7 +20,7 @@ def raw_readers(path: Path) -> Readers:
         # An index of our own layout may use the names that only its metadata knows.
         if own.KEY not in header.metadata:
             _check_promises(header.path, promised, set(header.tensors))
-        _add(found, {name: x.read for name, x in header.tensors.items()}, header.path)
+        _add(found, files.readers_of(header.tensors), header.path)
     return found
 
 
@@ -42,8 +42,13 @@ def readers(path: Path) -> Readers:
         tensors: dict[str, Stored] = {}
         for header in headers:
             _add(tensors, header.tensors, header.path)
-        _add(found, models.readers(tensors, description, path), path)
+        is_from_save = all(_is_from_save(header) for header in headers)
+        _add(found, models.readers(tensors, description, path, is_from_save), path)
     return found
+
+
+def _is_from_save(header: Header) -> bool:
+    return header.metadata.get(CONFIG_KEY, "").startswith(f'{{"quant_method": "{METHOD}", "format"')
 
 
 def _headers(path: Path) -> list[tuple[Header, list[str]]]:

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import functools
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxcast._formats.errors import outside_level
 from jaxcast._formats.unscaled import parse_dtype
-from jaxcast._layouts import awq, codes, compressed, fp8, gpt_oss, gptq, modelopt
+from jaxcast._layouts import (
+    auto_round,
+    awq,
+    beside,
+    codes,
+    compressed,
+    fp8,
+    gpt_oss,
+    gptq,
+    modelopt,
+)
 from jaxcast._layouts.compressed import reading
-from jaxcast._layouts.files import Readers, Stored
+from jaxcast._layouts.files import Readers, Stored, readers_of
 from jaxcast._layouts.folders import Description
-from jaxcast._layouts.layout import Config, Layout, Parts, part_name
+from jaxcast._layouts.layout import Layout, Parts, part_name
+from jaxcast._layouts.settings import ROTATED, Config, Finding, findings
 from jaxcast._scaled.quantized import Quantized, value_dtype
 
 #: By the configuration's `quant_method`.
@@ -24,28 +37,42 @@ LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     "awq": awq.layout,
     "gptq": gptq.layout,
     "fp8": fp8.layout,
-    "fbgemm_fp8": fp8.layout,
+    "fbgemm_fp8": fp8.fbgemm_layout,
     "mxfp8": fp8.layout,
     "mxfp4": gpt_oss.layout,
     "modelopt": modelopt.layout,
+    auto_round.METHOD: auto_round.layout,
 }
 #: Names that the same tools wrote in other releases.
 _ALIASES = {
     "compressed_tensors": compressed.METHOD,
     "sparseml": compressed.METHOD,
+    "intel/auto-round": auto_round.METHOD,
+    "auto_round": auto_round.METHOD,
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
 }
 #: A configuration can hold anything, and reading a wrong one gives rise to any of these.
-_MALFORMED = AttributeError, ArithmeticError, LookupError, TypeError, ValueError, re.error
+_MALFORMED = (
+    AttributeError,
+    ArithmeticError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    re.error,
+)
 _RAW = "raw=True gives every tensor as stored."
+_MOST_LISTED = 8
 
 
-def readers(tensors: dict[str, Stored], description: Description, where: Path) -> Readers:
-    """A function that reads each weight or plain tensor. This itself reads only their headers."""
+def readers(
+    tensors: dict[str, Stored], description: Description, where: Path, is_from_save: bool
+) -> Readers:
+    """A function that gives each weight or plain tensor. This itself reads only their headers."""
     if refusal := codes.refused_layout(tensors):
         raise ValueError(f"Cannot load {where}: {refusal} {_RAW}")
-    layout = _layout(tensors, description.config, where)
+    layout, doubts = _layout(tensors, description.config, where)
     weights = layout.find(tensors) if layout else {}
     claimed = {name for parts in weights.values() for name in parts.values()}
     if stray := codes.stray_codes(tensors, claimed):
@@ -57,25 +84,54 @@ def readers(tensors: dict[str, Stored], description: Description, where: Path) -
                 f"quantization_config, in {folder}."
             )
         raise ValueError(f"Cannot load {where}: {stray}, but {why} {_RAW}")
-    found: Readers = {name: x.read for name, x in tensors.items() if name not in claimed}
+    plain = {name: x for name, x in tensors.items() if name not in claimed}
+    # What a user saved beside a weight is the user's own, whatever its name.
+    foreign = () if is_from_save else plain
+    if refusal := beside.refusal(foreign, weights):
+        raise ValueError(f"Cannot load {where}: {refusal} {_RAW}")
+    found = readers_of(plain)
     for name, names in weights.items():
         assert layout is not None
         stored = {ending: tensors[part] for ending, part in names.items()}
         if name in found or ("" in stored and "_packed" in stored):
             raise ValueError(f"{name} is stored both dense and quantized in {where}. {_RAW}")
         found[name] = functools.partial(_read, layout, name, stored, description.dtype, where)
+    # Most settings are about codes, so a dense model may keep them. But its weights stay rotated.
+    unknown = [it.setting for it in doubts if weights or it.refusal is ROTATED]
+    unknown += [f"the tensor {name}" for name in beside.unknown(foreign, weights)]
+    if unknown:
+        _warn_of(unknown, where)
     return dict(sorted(found.items()))
 
 
-def _layout(tensors: dict[str, Stored], config: Any, where: Path) -> Layout | None:
+def _warn_of(unknown: list[str], where: Path) -> None:
+    more = f", and {len(unknown) - _MOST_LISTED} more" if len(unknown) > _MOST_LISTED else ""
+    warnings.warn(
+        f"Loading {where} without applying {', '.join(unknown[:_MOST_LISTED])}{more}. jaxcast "
+        "cannot tell that the weights are right without that. Compare the model's results with "
+        "its maker's before you trust them.",
+        stacklevel=outside_level(),
+    )
+
+
+def _layout(
+    tensors: dict[str, Stored], config: Any, where: Path
+) -> tuple[Layout | None, list[Finding]]:
+    """The layout, and the settings that are switched on and that it will not apply."""
     if not config:
-        return None
+        return None, []
+    doubts: list[Finding] = []
     try:
-        return LAYOUTS[_method(config)](config)
+        layout = LAYOUTS[_method(config)](config)
+        doubts = list(findings(config, layout.settings))
+        for setting, refusal in doubts:
+            if refusal:
+                raise ValueError(f"it has {setting}, so {refusal.why}.")
+        return layout, doubts
     except _MALFORMED as error:
         # A model that was made dense again often keeps its label, or what is left of it.
         if not codes.has_matrix_of_codes(tensors):
-            return None
+            return None, doubts
         raise ValueError(
             f"Cannot load the quantized model in {where}: {_cause(error)} {_RAW}"
         ) from None

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,21 @@ import jax
 import numpy as np
 
 from jaxcast import _compat
-from jaxcast._formats.formats import GRIDS, format_of
+from jaxcast._formats.formats import GRIDS, is_supported
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._layouts.documents import parse_json
-from jaxcast._layouts.files import DTYPES, Arrays, Header, Readers, Stored
-from jaxcast._layouts.packing import pack, unpack
+from jaxcast._layouts.files import (
+    DTYPES,
+    Arrays,
+    Header,
+    Readers,
+    Stored,
+    bits_in_a_file,
+    checked_shape,
+    readers_of,
+)
+from jaxcast._layouts.packing import pack
 from jaxcast._layouts.trees import is_prng_key
 from jaxcast._scaled.quantized import Quantized
 
@@ -29,10 +38,6 @@ KEY = "jaxcast"
 VERSION = 1
 
 _PARTS = "data", "scale", "tensor_scale", "zero_point"
-
-
-def _bits(dtype: np.dtype[Any]) -> int:
-    return min(format_of(dtype).bits, 8)
 
 
 def encode(
@@ -53,7 +58,8 @@ def encode(
             data = np.asarray(jax.random.key_data(x))
             return store(key, data) | {"prng": str(jax.random.key_impl(x))}
         is_native = x.dtype.name in DTYPES.values()
-        arrays[key] = x if is_native else pack(np.ravel(x).view(np.uint8), _bits(x.dtype))
+        bits = min(bits_in_a_file(x.dtype), 8)
+        arrays[key] = x if is_native else pack(np.ravel(x).view(np.uint8), bits)
         return {"key": key, "dtype": x.dtype.name, "shape": x.shape}
 
     for name, value in tensors:
@@ -85,11 +91,10 @@ def readers(header: Header) -> Readers:
     for name, entry in entries.items():
         _check_storable(name, entry, path)
         with _blaming_metadata(name, path):
-            read = _reader(entry, unclaimed)
-        found[name] = _blaming_metadata(name, path)(read)
+            found[name] = _value(entry, unclaimed)
     if unclaimed:
         raise ValueError(f"The metadata of {path} does not describe {next(iter(unclaimed))!r}.")
-    return found
+    return readers_of(found)
 
 
 def _check_storable(name: str, entry: dict[str, Any], path: Path) -> None:
@@ -108,37 +113,33 @@ def _check_storable(name: str, entry: dict[str, Any], path: Path) -> None:
 def _blaming_metadata(name: str, path: Path) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, ArithmeticError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"The metadata of {path} disagrees with {name!r}: {cause}") from None
 
 
-def _reader(entry: dict[str, Any], unclaimed: dict[str, Stored]) -> Callable[[], Any]:
+def _value(entry: dict[str, Any], unclaimed: dict[str, Stored]) -> Any:
     """Takes the tensors that an entry of the metadata describes out of `unclaimed`."""
     if "prng" in entry:
-        read_data = _array_reader(entry, unclaimed)
-        return lambda: jax.random.wrap_key_data(read_data(), impl=entry["prng"])
+        data: Any = _array(entry, unclaimed).read()
+        return jax.random.wrap_key_data(data, impl=entry["prng"])
     if "format" not in entry:
-        return _array_reader(entry, unclaimed)
-    parts = {part: _array_reader(it, unclaimed) for part, it in entry["parts"].items()}
-    format, axis, dtype = ScaledFormat(**entry["format"]), entry["axis"], entry["dtype"]
-
-    def read() -> Quantized:
-        arrays = {part: read_part() for part, read_part in parts.items()}
-        return Quantized(**arrays, format=format, axis=axis, dtype=dtype)
-
-    return read
+        return _array(entry, unclaimed)
+    parts: dict[str, Any] = {part: _array(it, unclaimed) for part, it in entry["parts"].items()}
+    format = ScaledFormat(**entry["format"])
+    return Quantized(**parts, format=format, axis=entry["axis"], dtype=entry["dtype"])
 
 
-def _array_reader(entry: dict[str, Any], unclaimed: dict[str, Stored]) -> Callable[[], Any]:
+def _array(entry: dict[str, Any], unclaimed: dict[str, Stored]) -> Stored:
     stored = unclaimed.pop(entry["key"])
-    dtype, shape = np.dtype(entry["dtype"]), tuple(entry["shape"])
-    size, is_native = math.prod(shape) * dtype.itemsize, dtype.name in DTYPES.values()
-    expected = (dtype.name, shape) if is_native else ("uint8", ((size * _bits(dtype) + 7) // 8,))
+    dtype, shape = np.dtype(entry["dtype"]), checked_shape(entry["shape"])
+    if not is_supported(dtype):
+        raise ValueError(f"{dtype} is not a type of numbers.")
+    expected = dtype.name, shape
+    if dtype.name not in DTYPES.values():
+        expected = "uint8", ((math.prod(shape) * bits_in_a_file(dtype) + 7) // 8,)
     if (stored.dtype.name, stored.shape) != expected:
         raise ValueError(
             f"{entry['key']!r} holds {stored.dtype}{list(stored.shape)}, not {dtype}{list(shape)}."
         )
-    if is_native:
-        return stored.read
-    return lambda: unpack(stored.read(), _bits(dtype))[:size].view(dtype).reshape(shape)
+    return dataclasses.replace(stored, dtype=dtype, shape=shape)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 def pack(elements: NDArray[Any], bits: int, unit: int = 1) -> NDArray[np.uint8]:
     """Packs one-byte elements along the last axis, and pads each row to whole `unit`s of bytes."""
-    codes, (run_codes, run_bytes) = elements.view(np.uint8), _run(bits)
+    codes, (run_codes, run_bytes) = elements.view(np.uint8), run_of(bits)
     length = math.ceil(codes.shape[-1] * bits / 8 / unit) * unit
     packed = np.zeros((*codes.shape[:-1], length), np.uint8)
     for place, byte, shift in _places(bits):
@@ -25,7 +25,7 @@ def pack(elements: NDArray[Any], bits: int, unit: int = 1) -> NDArray[np.uint8]:
 
 def unpack(packed: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """The codes in the bytes of the last axis, padding included."""
-    packed, (run_codes, run_bytes) = np.ascontiguousarray(packed).view(np.uint8), _run(bits)
+    packed, (run_codes, run_bytes) = np.ascontiguousarray(packed).view(np.uint8), run_of(bits)
     codes = np.empty((*packed.shape[:-1], packed.shape[-1] * 8 // bits), np.uint8)
     for place, byte, shift in _places(bits):
         part = codes[..., place::run_codes]
@@ -45,13 +45,13 @@ def unpack_words(words: NDArray[Any], bits: int, length: int) -> NDArray[np.uint
     return unpack(words, bits)[..., :length]
 
 
-def _run(bits: int) -> tuple[int, int]:
-    """The fewest codes that fill whole bytes, and the number of those bytes."""
-    length = math.lcm(bits, 8)
-    return length // bits, length // 8
+def run_of(bits: int, word_bits: int = 8) -> tuple[int, int]:
+    """The fewest codes that fill whole words, and the number of those words."""
+    length = math.lcm(bits, word_bits)
+    return length // bits, length // word_bits
 
 
 def _places(bits: int) -> Iterator[tuple[int, int, int]]:
     """Each place in such a run of codes, with the byte and the bit at which its code starts."""
-    for place in range(_run(bits)[0]):
+    for place in range(run_of(bits)[0]):
         yield place, *divmod(place * bits, 8)

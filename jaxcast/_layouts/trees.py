@@ -27,7 +27,8 @@ def is_prng_key(x: Any) -> bool:
 def _flatten(tree: Any) -> tuple[dict[str, Any], Any]:
     """The leaves by name, and the structure. A `Quantized` is one leaf."""
     leaves, structure = jax.tree.flatten_with_path(tree, lambda x: isinstance(x, Quantized))
-    named, paths = {}, {}
+    named: dict[str, Any] = {}
+    paths: dict[str, Any] = {}
     for path, leaf in leaves:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if name in named:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from checkpoints import (
     W,
+    assert_parts_can_be_read,
     drawn,
     values,
     write_model,
@@ -58,6 +59,7 @@ def assert_loads(folder, exact, bits=4, group=32):
     assert name == "m.weight"
     assert q.format == ScaledFormat(f"uint{bits}", group, scale="float16", zero_point=True)
     np.testing.assert_array_equal(values(q), exact)
+    assert_parts_can_be_read(folder)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,45 @@ def test_gptqmodel_subtracts_from_whole_words(tmp_path):
     tensors, exact = gptq(pack_zeros=lambda zero, bits: words(zero, bits) - 0x11111111)
     config = GPTQ | {"meta": {"quantizer": ["gptqmodel:2.2.0"]}, "checkpoint_format": "gptq"}
     assert_loads(write_model(tmp_path, tensors, config), exact)
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
+AUTO_ROUND |= {"sym": False, "iters": 1000, "nsamples": 512, "autoround_version": "0.5.1"}
+
+
+def less_one(bits=4, group=32):
+    ones = 0xFFFFFFFF // (2**bits - 1)
+    return gptq(bits, group, lambda zero, bits: words(zero, bits) - ones)
+
+
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [
+        (less_one, {}),
+        (less_one, {"packing_format": "auto_round:auto_gptq"}),
+        (less_one, {"packing_format": "auto_round:gptq", "backend": "auto"}),
+        (less_one, {"quant_method": "intel/auto-round", "backend": "auto_round:gptq:exllamav2"}),
+        (less_one, {"quant_method": "gptq", "provider": "auto-round"}),
+        (lambda: gptq(4, 32, words), {"packing_format": "auto_round"}),
+        (lambda: gptq(4, 32, words), {"packing_format": "auto_round:gptqmodel"}),
+        (lambda: gptq(4, 32, words), {"backend": "auto_round:exllamav2"}),
+        (awq, {"packing_format": "auto_round:auto_awq"}),
+    ],
+)
+def test_auto_round(tmp_path, make, changes):
+    tensors, exact = make()
+    assert_loads(write_model(tmp_path, without(tensors, "m.g_idx"), AUTO_ROUND | changes), exact)
+
+
+@pytest.mark.parametrize("key", ["m", ".*m.*"])
+def test_auto_round_with_other_settings_for_some_modules(tmp_path, key):
+    tensors, exact = less_one(8, 16)
+    extra = {"head": {"bits": 16, "data_type": "float"}, key: {"bits": 8, "group_size": 16}}
+    config = AUTO_ROUND | {"extra_config": extra}
+    assert_loads(write_model(tmp_path, tensors, config), exact, 8, 16)
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "quantization_config.json").write_text(json.dumps(config))
+    assert_loads(tmp_path, exact, 8, 16)
 
 
 def test_gptq_with_other_settings_for_some_modules(tmp_path):
@@ -138,6 +179,8 @@ def test_symmetric_gptq(tmp_path):
         (OF_GPTQ, AWQ, "m.weight"),
         (OF_AWQ | {"m.weight": W}, AWQ, "both dense and quantized"),
         *((without(OF_AWQ, name), AWQ, f"{name} is missing") for name in OF_AWQ),
+        (OF_GPTQ, AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format"),
+        (OF_GPTQ, AUTO_ROUND | {"data_type": "int_asym_dq"}, "data_type"),
         (OF_GPTQ, GPTQ | {"bits": 3}, "with 3 bits"),
         (OF_GPTQ, GPTQ | {"bits": 8}, "do not hold rows"),
         (OF_GPTQ, GPTQ | {"checkpoint_format": "marlin"}, "'marlin'"),

@@ -4,6 +4,7 @@ import json
 import os
 import tracemalloc
 
+import numpy as np
 import pytest
 from checkpoints import (
     CONFIG,
@@ -12,7 +13,7 @@ from checkpoints import (
     write_model,
 )
 
-from jaxcast._layouts import documents, files
+from jaxcast._layouts import files
 from jaxcast.checkpoint import load, save
 
 
@@ -94,17 +95,43 @@ def test_json_that_is_nested_too_deeply(tmp_path, place, opening):
     if place.endswith(".json"):
         path = tmp_path / place
         path.write_text(text)
-    with pytest.raises(ValueError, match=f"{path.name} is JSON nested more than 64 deep"):
+    with pytest.raises(ValueError, match=f"{path.name} is JSON nested too deeply"):
         load(tmp_path)
 
 
-def test_the_limit_on_depth_counts_only_brackets_outside_strings():
-    value = {'"[' * 100: "\\", "{" * 100: "]" * 100}
-    for _ in range(63):
-        value = {"]}\\": value, "b": []}
-    assert documents.parse_json(json.dumps(value), "It") == value
-    with pytest.raises(ValueError, match="nested more than"):
-        documents.parse_json(json.dumps({"a": value}), "It")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"shape": ["x", 400_000_000]},
+        {"shape": [[0], 400_000_000]},
+        {"shape": [-1, -4]},
+        {"shape": [True, 4]},
+        {"shape": [10**300] * 20_000},
+        {"shape": [0, 2**62, 2**62]},
+        {"shape": [2**40]},
+        {"shape": "4"},
+        {"dtype": "V400000000"},
+        {"dtype": "object"},
+        {"prng": "threefry2x32"},
+    ],
+    ids=lambda changes: str(changes)[:30],
+)
+def test_sizes_in_metadata_are_not_trusted(path, changes):
+    entry = {"key": "x", "dtype": "int4", "shape": [4]} | changes
+    metadata = {"jaxcast": json.dumps({"version": 1, "tensors": {"x": entry}})}
+    files.write(path, {"x": np.zeros(2, "uint8")}, metadata)
+
+    def refused():
+        with pytest.raises(ValueError, match="disagrees with 'x'"):
+            load(path)
+
+    assert peak_of(refused) < 2**25
+
+
+def test_an_empty_tensor_with_huge_axes(path):
+    header = json.dumps({"x": {"dtype": "F32", "shape": [0, 2**62], "data_offsets": [0, 0]}})
+    with pytest.raises(ValueError, match=r"model\.safetensors is .*damaged"):
+        load(with_header(path, header))
 
 
 def test_json_that_is_too_large_is_not_read(tmp_path):

@@ -112,7 +112,7 @@ SHARD = "model-2-of-2.safetensors"
         (replacing(CONFIG, '"num_bits": 8', '"num_bits": 3'), "with 3 bits"),
         (replacing(CONFIG, '"num_bits": 8', '"num_bits": "8"'), "whole number, not '8'"),
         (replacing(CONFIG, '"symmetric": false', '"symmetric": true'), "zero points do not suit"),
-        (replacing(CONFIG, '"strategy"', '"plan"'), "lacks 'strategy'"),
+        (replacing(CONFIG, '"strategy"', '"observer"'), "lacks 'strategy'"),
         (replacing(CONFIG, '"m0"', '"m.0"'), "m0.weight"),
         (dropping("m0.weight_global_scale"), "m0.weight_global_scale is missing"),
         (adding("bias"), "bias is in .* another shard too"),

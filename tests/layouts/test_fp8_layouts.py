@@ -10,6 +10,7 @@ from checkpoints import (
     E8M0,
     W,
     assert_identical,
+    assert_parts_can_be_read,
     drawn,
     repeated,
     values,
@@ -95,7 +96,8 @@ def test_each_kind_of_scale(tmp_path, config, ending, shape, stored, dtype, bloc
         (DEEPSEEK, "_scale_inv", (3, 2, 2), (128, 128)),
         (FP8, "_scale_inv", (3, 1, 1), (-1, -1)),
         (FP8, "_scale", (3,), (-1, -1)),
-        (FBGEMM, "_scale", (3, 160, 1), (1, -1)),
+        (FP8, "_scale", (3, 160, 1), (1, -1)),
+        (FP8, "_scale", (3, 1, 160), (-1, 1)),
         (FBGEMM, "_scale", (3, 1, 160), (-1, 1)),
         (modelopt("FP8"), "_weight_scale", (3, 1, 1), (-1, -1)),
     ],
@@ -107,6 +109,24 @@ def test_fused_experts(tmp_path, config, ending, stored, block):
     exact = repeated(exact.reshape(*stored, *[1] * (3 - len(stored))), codes.shape, block)
     assert name == "experts.down_proj"
     np.testing.assert_array_equal(values(q), codes.astype(float) * exact)
+
+
+@pytest.mark.parametrize("inputs", [16, 32])
+def test_fbgemm_s_experts_have_a_scale_for_each_output(tmp_path, inputs):
+    codes, (scale, exact) = fp8(3, inputs, 16), scales(3, 16, 1)
+    tensors = {"e.down_proj": codes, "e.down_proj_scale": scale}
+    q = load(write_model(tmp_path, tensors, FBGEMM))["e.down_proj"]
+    np.testing.assert_array_equal(values(q), codes.astype(float) * exact.mT)
+
+
+@pytest.mark.parametrize("stored", [(), (8,), (2, 2)])
+def test_scales_that_divide(tmp_path, stored):
+    tensors = {"m.weight": np.full((8, 8), 448, E4M3)}
+    tensors["m.weight_scale_inv"] = np.full(stored, 3584, "bfloat16")
+    inverse = {"weight_scale_semantics": "inverse"}
+    for config in (FP8 | inverse, FP8 | {"dynamic": {"+:m": inverse}}, modelopt("FP8", **inverse)):
+        q = load(write_model(tmp_path, tensors, config))["m.weight"]
+        np.testing.assert_allclose(values(q), 0.125, 2**-24)
 
 
 def deepseek_v4():
@@ -191,12 +211,53 @@ def test_modelopt_s_fused_experts_are_packed_along_their_inputs(tmp_path):
     assert_values(loaded, {"experts.down_proj": exact.mT})
 
 
+@pytest.mark.parametrize("is_swizzled", [False, True])
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_modelopt_s_other_orders(tmp_path, is_swapped, is_swizzled):
+    packed, scale = drawn(130, 40), abs(fp8(130, 5))
+    exact = fp4_values(packed) * scale.astype(float).repeat(16, 1)
+    if is_swizzled:
+        row, column = np.indices(scale.shape)
+        tile = row // 128 * 2 + column // 4
+        tiles = np.zeros((256, 8), E4M3)
+        tiles.flat[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = scale
+        scale = tiles
+    packed = packed % 16 * 16 + packed // 16 if is_swapped else packed
+    tensors = {"m.weight": packed, "m.weight_scale": scale, "m.weight_scale_2": np.float32(1)}
+    config = modelopt("NVFP4", swap_weight_nibbles=is_swapped)
+    config["checkpoint_weight_scale_layout"] = "swizzled" if is_swizzled else "linear"
+    assert_values(load(write_model(tmp_path, tensors, config)), {"m.weight": exact})
+
+
+def test_auto_round_s_floats(tmp_path):
+    packed, codes, (scale, exact) = drawn(8, 32), fp8(8, 64), scales(8, 2, dtype="uint8")
+    small = abs(fp8(8, 4))
+    tensors = {"a.weight_packed": packed, "a.weight_scale": scale}
+    tensors |= {"b.weight": codes, "b.weight_scale": scale}
+    tensors |= {"c.weight_packed": packed, "c.weight_scale": small}
+    tensors |= {"c.weight_global_scale": np.float32([4])}
+    config = {"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"}
+    config |= {"bits": 4, "data_type": "mx_fp", "extra_config": {"c": {"data_type": "nv_fp"}}}
+    wanted = {
+        "a.weight": fp4_values(packed) * exact.repeat(32, 1),
+        "b.weight": codes.astype(float) * exact.repeat(32, 1),
+        "c.weight": fp4_values(packed) * small.astype(float).repeat(16, 1) / 4,
+    }
+    assert_values(load(write_model(tmp_path, tensors, config)), wanted)
+    with pytest.raises(ValueError, match="data_type='mx_int'"):
+        load(write_model(tmp_path, tensors, config | {"data_type": "mx_int"}))
+    config |= {"packing_format": "auto_round:fp8_static", "data_type": "fp"}
+    write_model(tmp_path, {"m.weight": codes, "m.weight_scale": np.float32([3])}, config)
+    assert_values(load(tmp_path), {"m.weight": codes.astype(float) * 3})
+
+
 def test_gpt_oss(tmp_path):
     packed, (scale, exact) = drawn(2, 8, 3, 16), scales(2, 8, 3, dtype="uint8")
     tensors = {"experts.down_proj_blocks": packed, "experts.down_proj_scales": scale}
     loaded = load(write_model(tmp_path, tensors, {"quant_method": "mxfp4"}))
     exact = (fp4_values(packed) * exact[..., None]).reshape(2, 8, 96)
     assert_values(loaded, {"experts.down_proj": exact.mT})
+    assert_parts_can_be_read(tmp_path)
 
 
 CODES, ONE, NVFP4 = fp8(200, 200), np.ones((2, 2), "float32"), nvfp4("m")[0]
@@ -218,7 +279,7 @@ AWQ_LAYER = {"m": {"quant_algo": "W4A8_AWQ"}}
         (FP8, {"m.weight": CODES.view("int8"), "m.scale": ONE.astype(E8M0)}, "must have shape"),
         (modelopt("W4A16_AWQ"), NVFP4, "scheme W4A16_AWQ"),
         (modelopt("MIXED_PRECISION", quantized_layers=AWQ_LAYER), NVFP4, "m.weight.*W4A8_AWQ"),
-        (modelopt("NVFP4"), NVFP4 | {"m.pre_quant_scale": W[0]}, "has a pre_quant_scale"),
+        (modelopt("NVFP4"), NVFP4 | {"m.pre_quant_scale": W[0]}, "m.pre_quant_scale scales the"),
         (modelopt("NVFP4"), dict(list(NVFP4.items())[:2]), "m.weight_scale_2 is missing"),
         ({"quant_method": "mxfp4"}, {"m.up_proj_blocks": drawn(2, 16)}, "_scales is missing"),
     ],

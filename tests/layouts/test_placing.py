@@ -11,18 +11,22 @@ from checkpoints import (
     CT,
     E4M3,
     INDEX,
+    SHARED,
     W,
     assert_identical,
+    assert_parts_can_be_read,
     drawn,
     model_of,
     weight,
 )
-from helpers import assert_same
+from helpers import NAMES, assert_same
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxcast._layouts import files
 from jaxcast.checkpoint import load, save
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*vLLM")
 
 
 def on_device(name, shape):
@@ -52,6 +56,17 @@ def test_each_tensor_goes_where_it_is_told(path, layout, kind):
     assert loaded["m2.weight"].scale.devices() == {devices[1]}
     assert type(loaded["m3.weight"].data) is type(loaded["bias"]) is np.ndarray
     assert load(path, sharding=on_device, raw=True)["bias"].devices() == {jax.devices()[-1]}
+
+
+@pytest.mark.parametrize("layout", ["jaxcast", CT])
+def test_any_part_of_an_array_can_be_read_alone(path, layout, monkeypatch):
+    monkeypatch.setattr(files, "_ELEMENTS_AT_ONCE", 100)
+    tensors = model_of(SHARED)
+    if layout == "jaxcast":
+        names = [name for name in (*NAMES, "complex64") if np.dtype(name).itemsize in (1, 8)]
+        tensors |= {name: drawn(5, 3, 7, high=4).astype(name) for name in names}
+    save(path, tensors, layout=layout)
+    assert_parts_can_be_read(path)
 
 
 def test_64_bit_values_are_never_changed(path):

@@ -1,5 +1,8 @@
 """A save is whole or not at all, and says why it failed."""
 
+import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from checkpoints import (
 )
 
 from jaxcast import ScaledFormat, quantize
+from jaxcast._layouts import drafts
 from jaxcast.checkpoint import load, quantization_config, save
 
 
@@ -72,6 +76,32 @@ def test_a_full_disk_leaves_the_earlier_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space left"):
         save(path, {"later": W})
     assert list(load(path)) == ["earlier"] and list(path.parent.iterdir()) == [path]
+
+
+KILLED = """
+import os, signal, sys, numpy, jaxcast.checkpoint
+os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)
+jaxcast.checkpoint.save(sys.argv[1], {"w": numpy.ones(4)})
+"""
+
+
+def test_a_killed_save_is_cleared_away(path):
+    assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == -signal.SIGTERM
+    assert [it.name[:8] for it in path.parent.iterdir()] == [".saving-"]
+    save(path, {"w": W})
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_only_abandoned_drafts_are_cleared(path):
+    old, recent = path.with_name(".saving-old"), path.with_name(".saving-recent")
+    for folder in (old, recent):
+        folder.mkdir()
+        (folder / "other.safetensors").touch()
+    os.utime(old, (0, 0))
+    with drafts.replacing(path) as running:
+        save(path, {"w": W})
+        assert running.exists()
+    assert sorted(path.parent.iterdir()) == [recent, path]
 
 
 def test_without_the_extra(path, monkeypatch):

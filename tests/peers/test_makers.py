@@ -15,8 +15,9 @@ from tiny_models import HEADS, SIZES, add_to_config, assert_agree, in_transforme
 
 from jaxcast import Quantized, ScaledFormat, checkpoint, dequantize, quantize
 from jaxcast._layouts import packing
+from jaxcast._layouts.models import LAYOUTS
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:.*without applying")
 
 
 def random_bytes(*shape, low=0, high=256):
@@ -226,6 +227,62 @@ def test_modelopt(file, tmp_path):
     )
     np.testing.assert_allclose(dequantize(loaded["m.weight"], "float32"), theirs, 2**-22)
     np.testing.assert_array_equal(loaded["m.weight"].data, quantize(w, "nvfp4").data)
+
+
+def test_every_setting_of_the_makers_is_sorted():
+    from compressed_tensors import quantization
+    from compressed_tensors.config import SparsityCompressionConfig
+
+    configs = [
+        transformers.AutoRoundConfig(),
+        transformers.AwqConfig(),
+        transformers.FbgemmFp8Config(),
+        transformers.FineGrainedFP8Config(),
+        transformers.GPTQConfig(4),
+        transformers.Mxfp4Config(),
+    ]
+    for config in configs:
+        written = json.loads(config.to_json_string(use_diff=False))
+        table = LAYOUTS[written["quant_method"]](written).settings
+        assert not written.keys() - table.keys()
+    top = LAYOUTS["compressed-tensors"]({}).settings
+    group = top["config_groups"].table
+    for model, table in [
+        (quantization.QuantizationConfig, top),
+        (quantization.QuantizationScheme, group),
+        (quantization.QuantizationArgs, group["weights"].table),
+        (SparsityCompressionConfig, top["sparsity_config"].table),
+    ]:
+        assert not model.model_fields.keys() - table.keys()
+
+
+def test_swizzled_scales_as_torchao_tiles_them(tmp_path):
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    scale = random_bytes(200, 6, high=127).view(torch.float8_e4m3fn)
+    tensors = {"m.weight": random_bytes(200, 48), "m.weight_scale_2": torch.ones(())}
+    config = {"quant_algo": "NVFP4", "checkpoint_weight_scale_layout": "swizzled"}
+    q = loaded(tmp_path, tensors | {"m.weight_scale": to_blocked(scale)}, config)["m.weight"]
+    np.testing.assert_array_equal(q.scale.astype("float32"), scale.float().numpy())
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj"])
+def test_fbgemm_s_experts_as_transformers_lays_them_out(name, tmp_path, monkeypatch):
+    """Only the kernel that finds each row's scale, which needs a GPU, is replaced."""
+    from transformers.integrations import fbgemm_fp8
+
+    def quantize_rows(x):
+        scale = x.abs().amax(-1) / 448
+        return (x / scale[:, None]).to(torch.float8_e4m3fn), scale
+
+    monkeypatch.setattr(fbgemm_fp8, "quantize_fp8_per_row", quantize_rows, raising=False)
+    experts = object.__new__(fbgemm_fp8.FbgemmFp8Llama4TextExperts)
+    w = torch.from_numpy(normal(2, 16, 16)) * 2.0 ** torch.arange(16)
+    tensors = fbgemm_fp8.FbgemmFp8Quantize(None).convert(
+        {f"experts.{name}": [w]}, SimpleNamespace(get_submodule=lambda name: experts)
+    )
+    q = loaded(tmp_path, tensors, transformers.FbgemmFp8Config().to_dict())[f"experts.{name}"]
+    np.testing.assert_allclose(values(q), w, 2**-4, 2**-3)
 
 
 def test_6_bit_floats_are_packed_as_compressed_tensors_packs_them():

@@ -14,7 +14,7 @@ from tiny_models import add_to_config, assert_agree, in_transformers, tiny_llama
 
 from jaxcast import ScaledFormat, checkpoint, quantize
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:.*without applying")
 
 E4M3, BF16 = "float8_e4m3fn", {"scale": "bfloat16"}
 FORMATS = [

@@ -10,7 +10,8 @@ from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import ScaledFormat, name_of
 from jaxcast._layouts.compressed import METHOD
-from jaxcast._layouts.layout import E4M3, FLOAT_SCALES, Config, module_of
+from jaxcast._layouts.layout import E4M3, FLOAT_SCALES, module_of
+from jaxcast._layouts.settings import Config
 from jaxcast._scaled.quantized import Quantized
 
 

@@ -14,14 +14,25 @@ from jaxcast._layouts.layout import (
     FLOAT_SCALES,
     FP4,
     FP8_TYPES,
-    Config,
     Layout,
     Parts,
     check_order,
     group_size_in,
     module_of,
+    reciprocal,
 )
-from jaxcast._layouts.packing import unpack, unpack_words
+from jaxcast._layouts.packing import unpack
+from jaxcast._layouts.settings import (
+    COMMON,
+    Config,
+    Refused,
+    Section,
+    Sections,
+    Table,
+    applied,
+    harmless,
+)
+from jaxcast._layouts.unread import Unread, unpacked
 from jaxcast._scaled.quantized import Quantized
 
 #: The values of "format" whose tensors we know. Others, such as Marlin's, reuse the same names.
@@ -37,16 +48,36 @@ _KNOWN_FORMATS = (
     "mxfp6-pack-quantized",
     "nvfp4-pack-quantized",
 )
+_WEIGHTS: Table = {
+    **applied("num_bits symmetric strategy group_size block_structure actorder"),
+    **harmless("dynamic scale_dtype zp_dtype observer observer_kwargs"),
+    "type": Refused("its codes are neither integers nor floats", unless="int|float"),
+    "sub_block_structure": Refused("its blocks have blocks of their own"),
+    "scale_block_structure": Refused("its blocks have blocks of their own"),
+}
+_GROUP: Table = {
+    **applied("targets format"),
+    **harmless("input_activations output_activations"),
+    "weights": Section(_WEIGHTS),
+}
+_SPARSITY: Table = {
+    "format": Refused("its weights are stored sparse", unless="dense"),
+    **harmless("targets ignore global_sparsity sparsity_structure registry_requires_subclass"),
+}
+_SETTINGS: Table = {
+    **COMMON,
+    **applied("format ignore"),
+    # Pruned experts are simply absent, and the rest are as stored.
+    **harmless("version quantization_status global_compression_ratio moe_sparsity_config"),
+    "config_groups": Sections(_GROUP),
+    "sparsity_config": Section(_SPARSITY),
+}
 
 
 def layout(config: Config) -> Layout:
-    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise ValueError("its weights are stored sparse.")
-    if config.get("transform_config"):
-        raise ValueError("its weights are transformed, by rotations that a Quantized cannot hold.")
     groups = _Groups(config)
     others = ("_global_scale", "_zero_point", "_shape", "_g_idx")
-    return Layout(("", "_packed"), ("_scale",), others, groups.read, groups.expects)
+    return Layout(("", "_packed"), ("_scale",), others, groups.read, _SETTINGS, groups.expects)
 
 
 class _Targets:
@@ -126,8 +157,7 @@ def _read_weight(parts: Parts, kind: Any, weights: Config) -> Quantized:
         scale = scale[..., None]
     tensor_scale = None
     if scale.dtype == E4M3 and (weights.get("strategy") == "tensor_group" or data.dtype == FP4):
-        with np.errstate(all="ignore"):
-            tensor_scale = 1 / parts.take("_global_scale", "float32")
+        tensor_scale = reciprocal(parts.take("_global_scale", "float32"))
     zero = _zero_points(parts, data.dtype, scale.shape, weights)
     format = ScaledFormat(
         data.dtype,
@@ -156,19 +186,19 @@ def _block(weights: Config, scale: NDArray[Any]) -> Any:
     return -1 if strategy == "channel" else None
 
 
-def _elements(parts: Parts, bits: int, kind: str) -> NDArray[Any]:
+def _elements(parts: Parts, bits: int, kind: str) -> Unread:
     shape = tuple(parts.take("_shape").tolist()) if "_shape" in parts.stored else None
     if "" in parts.stored:
-        data = parts.take("", *(("int8",) if kind == "int" else FP8_TYPES))
+        data: Unread = parts.take_unread("", *(("int8",) if kind == "int" else FP8_TYPES))
     elif kind == "int" and bits in (2, 4, 8):
-        words = parts.take("_packed", "int32")
+        words = parts.take_unread("_packed", "int32")
         if not shape:
             raise ValueError(f"{parts.name}_shape is missing.")
-        data = _signed(words, bits, shape[-1])
+        data = unpacked(words, f"int{bits}", bits, shape[-1], _signed)
     elif kind == "float" and bits == 4:
         data = parts.take_fp4("_packed")
     elif kind == "float" and bits == 6:
-        data = unpack(parts.take("_packed", "uint8"), 6).view("float6_e2m3fn")
+        data = unpacked(parts.take_unread("_packed", "uint8"), "float6_e2m3fn", 6)
     else:
         parts.peek("_packed")
         raise ValueError(
@@ -179,11 +209,11 @@ def _elements(parts: Parts, bits: int, kind: str) -> NDArray[Any]:
     return data
 
 
-def _signed(words: NDArray[Any], bits: int, length: int) -> NDArray[Any]:
+def _signed(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """Packed integers count from their type's minimum, so their top bit is inverted."""
-    codes = unpack_words(words, bits, length)
+    codes = unpack(words, bits)
     codes ^= 1 << (bits - 1)
-    return codes.view(f"int{bits}")
+    return codes
 
 
 def _zero_points(
@@ -195,9 +225,11 @@ def _zero_points(
         raise ValueError(f"its symmetric must be true or false, not {is_symmetric!r}.")
     if is_symmetric and "_zero_point" not in parts.stored:
         return None
-    zero = parts.take("_zero_point")
-    if zero.dtype == np.int32 and zero.ndim > 1 and len(shape) > 1:
-        zero = _signed(zero.mT, weights["num_bits"], shape[-2]).mT
+    stored: Unread = parts.take_unread("_zero_point")
+    if stored.dtype == np.int32 and stored.ndim > 1 and len(shape) > 1:
+        bits = weights["num_bits"]
+        stored = unpacked(stored.mT, f"int{bits}", bits, shape[-2], _signed).mT
+    zero = stored.read()
     values = zero.astype(float)
     if (values != (0 if is_symmetric else zero.astype(dtype).astype(float))).any():
         raise ValueError(f"its zero points do not suit {dtype} with symmetric={is_symmetric}.")

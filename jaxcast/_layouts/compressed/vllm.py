@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxcast._layouts.compressed.groups import Group, is_embedding
-from jaxcast._layouts.layout import Config, module_of
+from jaxcast._layouts.layout import module_of
+from jaxcast._layouts.settings import Config
 
 #: vLLM joins each of these sets of layers into one matrix.
 _FUSED = [
