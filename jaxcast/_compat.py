@@ -23,6 +23,12 @@ SMALL_LOOPS_BITCAST_FLOAT4 = _VERSION >= (0, 12)
 #: Whether XLA's CPU compiler drops an `optimization_barrier` before it fuses and orders the work.
 CPU_DROPS_BARRIERS = _VERSION < (0, 11)
 
+#: Whether XLA's CPU compiler refuses some batched dots of bfloat16 operands with a float32 result.
+CPU_REFUSES_BFLOAT16_DOTS = _VERSION < (0, 12, 1)
+
+#: Whether it sums some batched dots in bfloat16, if their result is bfloat16 too.
+CPU_SUMS_IN_BFLOAT16 = (0, 11) <= _VERSION < (0, 12, 1)
+
 #: XLA folds no bitcast of more elements than this.
 LARGEST_FOLDED_BITCAST = 1024 if _VERSION >= (0, 12, 1) else math.inf
 

@@ -218,7 +218,7 @@ def _common_operand(graph: Graph, node: Node) -> set[Value]:
 def _is_a_wave(node: Node) -> bool:
     if node.name == "exp":  # Of an imaginary number, it is a cosine and a sine.
         return jnp.issubdtype(node.result_types[0].dtype, np.complexfloating)
-    return node.name in ("sin", "cos")
+    return node.name in ("sin", "cos", "sinpi", "cospi")
 
 
 def _rounds_to_an_integer(node: Node) -> bool:

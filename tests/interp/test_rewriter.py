@@ -18,6 +18,7 @@ from jaxcast._jaxprs.nodes import Body
 from jaxcast._jaxprs.primitives import PRODUCTS, plain_cast
 
 BIG, W, KEY = jnp.array([1.0, 1e9]), normal(4, 4), np.uint32([1, 2])
+WIDE = normal(8, 8)  # autocast leaves a product of fewer terms.
 ROUNDED_WEIGHTS = jaxcast.Recipe(None, "float4_e2m1fn", None)
 
 
@@ -78,8 +79,8 @@ def test_upgrade_flags(flag):
     if flag == "jax_custom_vjp3" and jax.__version_info__ < (0, 12):
         pytest.skip("under this flag, this JAX cannot yet recompute a rule with symbolic zeros")
     for dtype in ("bfloat16", "float16"):
-        value, gradient = jax.value_and_grad(autocast(layer, dtype))(W, jnp.eye(4))
-        assert value == pytest.approx(W.astype(dtype).astype("float32").sum(), 1e-6)
+        value, gradient = jax.value_and_grad(autocast(layer, dtype))(WIDE, jnp.eye(8))
+        assert value == pytest.approx(WIDE.astype(dtype).astype("float32").sum(), 1e-6)
         assert (gradient == slope).all()
     q = jaxcast.quantize(W, "mxfp4")
     gradient = jax.grad(jaxcast.dequantizing(layer), 1)(q, jnp.eye(4))
@@ -119,21 +120,21 @@ def test_a_user_s_high_primitive():
 def test_opaque_operations_get_a_warning():
     stranger = Primitive("stranger")
     stranger.def_abstract_eval(lambda x: x)
-    exported = jax.export.export(jax.jit(to_half))(W).call
+    exported = jax.export.export(jax.jit(to_half))(WIDE).call
     for name, opaque in (("stranger", stranger.bind), ("call_exported", exported)):
         function = lambda w, x, opaque=opaque: opaque(w) + x @ w  # noqa: E731
         for wrapped in (harden(function), simulate(function, "fp8"), autocast(function)):
             with pytest.warns(match=f"leaves the {name} at {__file__}"):
-                jax.eval_shape(wrapped, W, W)
+                jax.eval_shape(wrapped, WIDE, WIDE)
     with pytest.warns(match="audit does not count the casts of the call_exported"):
-        assert "were not seen" in repr(audit(exported)(W)[1])
+        assert "were not seen" in repr(audit(exported)(WIDE)[1])
 
 
 def test_a_product_in_a_sealed_body_gets_a_warning():
     function = lambda w, x: x @ w + jax.custom_batching.sequential_vmap(jnp.matmul)(x, w)  # noqa: E731
     for wrapped in (simulate(function, "fp8"), autocast(function)):
         with pytest.warns(match="cannot reach inside custom_vmap_call, so it leaves the product"):
-            jax.eval_shape(wrapped, W, W)
+            jax.eval_shape(wrapped, WIDE, WIDE)
 
 
 def test_an_unknown_dtype_gets_a_warning():
@@ -199,15 +200,15 @@ def test_audit_changes_a_ref_once():
 )
 def test_a_remat_s_policy_is_kept(wrap):
     def layer(w, x):
-        return jnp.sin(checkpoint_name(jnp.tanh(to_half(x @ w))[:3], "kept")).sum()
+        return jnp.sinh(checkpoint_name(jnp.tanh(to_half(x @ w))[:3], "kept")).sum()
 
     def kept_shapes(policy):
         function = wrap(jax.checkpoint(layer, policy=policy))
-        pullback = jax.eval_shape(lambda w, x: jax.vjp(function, w, x)[1], W, W)
+        pullback = jax.eval_shape(lambda w, x: jax.vjp(function, w, x)[1], WIDE, WIDE)
         return {x.shape for x in jax.tree.leaves(pullback)}
 
-    assert (3, 4) in kept_shapes(jax.checkpoint_policies.save_only_these_names("kept"))
-    assert (3, 4) not in kept_shapes(None)
+    assert (3, 8) in kept_shapes(jax.checkpoint_policies.save_only_these_names("kept"))
+    assert (3, 8) not in kept_shapes(None)
 
 
 def test_a_gradient_s_recomputation_stays_apart():

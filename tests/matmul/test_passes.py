@@ -18,7 +18,8 @@ def test_autocast_in_bfloat16(name):
     case = CASES[name]
     got = jitted_products(transformed(case, autocast), *case.arrays())
     want = case.modelled(lambda x, *_: x.astype("bfloat16").astype(float), *case.arrays())
-    for ours, exact in zip(map(np.asarray, got), want, strict=True):
+    assert_close(got[:1], want[:1], 1e-6)  # The result feeds no product, so it is not rounded.
+    for ours, exact in zip(map(np.asarray, got[1:]), want[1:], strict=True):
         assert ours.dtype == "float32" and (ours == ours.astype("bfloat16")).all()
         # The sum is rounded once, so it moves by half a step of bfloat16 at most.
         np.testing.assert_allclose(ours, exact, rtol=2**-8, atol=1e-6 * np.abs(exact).max())

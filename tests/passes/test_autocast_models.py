@@ -11,6 +11,7 @@ from autocast_cases import (
     assert_close,
     by_hand,
     error,
+    in_float32,
     operand_dtypes,
     stack,
 )
@@ -28,7 +29,7 @@ BODIES = {
     "shard_map": lambda w, x: jax.shard_map(
         jnp.matmul, mesh=cpu_mesh(), in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a")
     )(x, w),
-    "harden": harden(lambda w, x: (x @ w).astype("int8"), overflow="saturate"),
+    "harden": harden(lambda w, x: (x @ w).astype("float8_e5m2"), overflow="saturate"),
 }
 
 
@@ -51,16 +52,27 @@ def attention(w, x, dense=jnp.matmul, dot=jnp.matmul):
     return dot(jax.nn.softmax(dot(q, q.T)), q)
 
 
+def fp8(x, w):
+    return jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fp8")
+
+
+def test_a_recipe_reaches_the_backward_products_of_float32_logits():
+    """A cotangent of 1.1 is 1 in the recipe's format, and is not in bfloat16."""
+    recipe, w = jaxcast.Recipe(None, None, "float8_e5m2"), PARAMS["layers"][0]
+    logits = simulate(autocast(lambda w, x: x @ w), recipe)
+    gradient = jax.grad(lambda w: 1.1 * logits(w, jnp.eye(16)).sum())(w)
+    assert (gradient == 1).all()
+
+
 def test_with_the_other_passes():
     w = PARAMS["layers"][0]
-    fp8 = lambda x, w: jaxcast.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fp8")  # noqa: E731
-    dot = by_hand(jnp.matmul)
+    dot, layers = by_hand(jnp.matmul, False), (fp8, by_hand(fp8), by_hand(jnp.matmul))
     got = [
         autocast(simulate(attention, "fp8")),
         simulate(autocast(attention), "fp8"),
         harden(autocast(attention)),
     ]
-    want = jax.jit(lambda w, x: [attention(w, x, dense, dot) for dense in (fp8, by_hand(fp8), dot)])
+    want = jax.jit(lambda w, x: [attention(w, x, dense, dot) for dense in layers])
     assert_close([function(w, X) for function in got], want(w, X), 1e-6)
     in_half = autocast(simulate(attention, "fp8"), "float16")
     assert operand_dtypes(in_half, w, X) == ["float16", "float16"]  # Those of attention.
@@ -70,7 +82,7 @@ def test_with_the_other_passes():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_audit_shows_its_casts(dtype):
-    w, narrowed = PARAMS["layers"][0], autocast(lambda w, x: jnp.sin(x @ w).sum(), dtype)
+    w, narrowed = PARAMS["layers"][0], autocast(lambda w, x: jnp.tanh(x @ w).sum(), dtype)
     report = audit(jax.value_and_grad(narrowed))(w, X)[1]
     assert {entry.to_dtype.name for entry in report} == {dtype}
     assert all(entry.source.startswith(__file__) and not entry.scope for entry in report)
@@ -89,32 +101,32 @@ def test_sharded(axis_type, dtype):
 
 
 def check_unedited(loss, model, grad=jax.grad):
-    want = grad(loss)(model)
+    want = grad(in_float32(loss))(model)
     for dtype, least, most in (("bfloat16", 5e-4, 2e-2), ("float16", 1e-5, 2e-3)):
         assert least < error(grad(autocast(loss, dtype))(model), want) < most
 
 
 def test_flax_linen():
     nn = pytest.importorskip("flax.linen")
-    layers = nn.ConvTranspose(4, (3,), 2), nn.LayerNorm(), nn.MultiHeadAttention(2), nn.Dense(3)
-    model, x = nn.Sequential(layers), X.reshape(2, 6, 8)
+    layers = nn.ConvTranspose(16, (3,), 2), nn.LayerNorm(), nn.MultiHeadAttention(2), nn.Dense(3)
+    model, x = nn.Sequential(layers), X.reshape(2, 8, 8)
     shapes = jax.eval_shape(model.init, jax.random.key(0), x)
     params = jax.tree.map(lambda it: normal(*it.shape, seed=it.size) / 3, shapes)
     check_unedited(
-        lambda p: jnp.sin(model.apply(p, x)).sum(), params, lambda f: jax.jit(jax.grad(f))
+        lambda p: jnp.tanh(model.apply(p, x)).sum(), params, lambda f: jax.jit(jax.grad(f))
     )
 
 
 def test_flax_nnx(nnx):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(16, 8, rngs=rngs), nnx.gelu, nnx.Linear(8, 2, rngs=rngs))
-    check_unedited(lambda model: jnp.sin(model(X)).sum(), model, nnx.grad)
+    check_unedited(lambda model: jnp.tanh(model(X)).sum(), model, nnx.grad)
 
 
 def test_equinox():
     eqx = pytest.importorskip("equinox")
     model = eqx.nn.Sequential([eqx.nn.MLP(16, 3, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0)])
-    check_unedited(lambda model: jnp.sin(jax.vmap(model)(X)).sum(), model, eqx.filter_grad)
+    check_unedited(lambda model: jnp.tanh(jax.vmap(model)(X)).sum(), model, eqx.filter_grad)
 
 
 @pytest.mark.parametrize(("dtype", "narrow"), [("bfloat16", "bf16"), ("float16", "f16")])

@@ -286,7 +286,7 @@ def test_autocast_leaves_its_products():
     function = jaxcast.autocast(dequantizing(lambda w, x: layer(x, w[0]) @ x.T))
     nodes = Body(jax.make_jaxpr(function)(stack(), X)).walk()
     (dot,) = (node for node in nodes if node.name == "dot_general" and not node.is_own)
-    assert dot.result_types[0].dtype == "bfloat16"
+    assert dot.operand_types[0].dtype == "bfloat16"
 
 
 def test_flax_linen(widened):

@@ -9,6 +9,10 @@ from jax import Array
 
 from jaxcast._jaxprs.nodes import Body, Node
 
+#: The scope of `autocast`'s bfloat16 products. A `custom_jvp` there holds one product, and only
+#: keeps its derivatives narrow. So a pass that replaces the product replaces that rule too.
+BFLOAT16_SCOPE = "jaxcast.bfloat16"
+
 
 class Carried:
     """A pytree that a pass keeps in place of one of the program's arrays.

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxcast import _jax
-from jaxcast._interp.rewriter.passes import Carried, Pass, as_arrays
+from jaxcast._interp.rewriter.passes import BFLOAT16_SCOPE, Carried, Pass, as_arrays
 from jaxcast._interp.sites import located_at
 from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
@@ -83,6 +83,8 @@ class Rewriter:
         rebuild = self._rebuilders.get(node.kind) if is_open and node not in self._planned else None
         if rebuild and node.kind in _WITH_RULES and not self.rule.is_differentiable:
             rebuild = self._rebuilders[Kind.CALL]
+        if rebuild and self._replaces_its_product(node, is_carrying):
+            rebuild = self._rebuilders[Kind.CALL]
         if rebuild:
             return rebuild(self, node, operands, self.on_this_mesh(state))
         if node in self._left or not (is_carrying or node in self._planned):
@@ -90,6 +92,11 @@ class Rewriter:
         with _wide_types_of(node):
             operands = list(map(_as_staged, operands))
             return self.rule.rewrite(node, operands, self.on_this_mesh(state))
+
+    def _replaces_its_product(self, node: Node, is_carrying: bool) -> bool:
+        if node.kind is not Kind.CUSTOM_JVP or (True, BFLOAT16_SCOPE) not in node.names:
+            return False
+        return is_carrying or not self._planned.isdisjoint(node.walk())
 
     def on_this_mesh(self, state: Any) -> Any:
         """An explicit mesh is part of an array's type, and `auto_axes` changes the mesh."""
