@@ -65,7 +65,7 @@ class Chooser:
 
     def picks(self, node: Node, weight: str = "") -> bool:
         """Whether to change a node. It warns if `where` wants one that lies out of reach."""
-        if not self._is_wanted(node, weight):
+        if not self.is_wanted(node, weight):
             self.log(node, "left, since it was not picked", weight)
             return False
         if sealed := sealed_around(node):
@@ -79,7 +79,7 @@ class Chooser:
     def leaves(self, node: Node, reason: str, weight: str = "") -> None:
         """Warns of a node that cannot be changed, unless `where` leaves it out anyway."""
         self.log(node, f"left, since {reason.removesuffix('.')}", weight)
-        if self._is_wanted(node, weight):
+        if self.is_wanted(node, weight):
             name = self._noun if node.is_own else node.name
             self._warn_once(
                 f"{self._call} leaves the {name} at {source_of(node)} as it is: {reason} To "
@@ -102,13 +102,14 @@ class Chooser:
                 f"sites that it was offered.{example}"
             )
 
-    def _is_wanted(self, node: Node, weight: str) -> bool:
+    def is_wanted(self, node: Node, weight: str = "") -> bool:
+        """Whether `where` asks for a node, wherever that lies."""
         if self._where is None:
             return True
         self._offered.append(site := site_of(node, weight))
-        is_wanted = bool(self._where(site))
-        self._has_picked |= is_wanted
-        return is_wanted
+        is_picked = bool(self._where(site))
+        self._has_picked |= is_picked
+        return is_picked
 
     def _warn_once(self, message: str) -> None:
         if message not in self._said:

@@ -67,17 +67,27 @@ class Driver:
 
     def run(self, arguments: Arguments, extra: Any = None) -> tuple[Any, Any]:
         """The function's result, and what the pass found. `extra` is for `Pass.start`."""
+        outputs, found = self.computed(arguments, extra)
+        return outputs.delivered(arguments), found
+
+    def computed(self, arguments: Arguments, extra: Any = None) -> tuple[_Outputs, Any]:
+        """The first half of `run`, for a caller who needs the program's own list of results."""
         try:
             key: Hashable = arguments.key(), cache_key(self), is_logging()
             jitted = _JITTED.get(arguments.owner) or _JITTED.setdefault(arguments.owner, _new_jit())
         except MayChange as kind:
             LOGGER.info("The function is traced at every call, because a %s may change.", kind)
             key, jitted = None, _new_jit()
-        outputs, found = jitted(_Job(key, self, arguments.layout), arguments.arrays, extra)
-        parts, structure, changes = outputs.structure.value.unflatten(outputs.arrays)
-        arguments.graph.apply(changes)
-        parts = [_delivered(part, arguments.leaves) for part in parts]
-        return structure.value.unflatten(parts), found
+        return jitted(_Job(key, self, arguments.layout), arguments.arrays, extra)
+
+    def transformed(self, function: Any, arrays: list[Any], extra: Any) -> tuple[list[Any], Any]:
+        """Traces `function`, which takes a list like `arrays`, and runs it under the pass."""
+        is_dense = is_quantized if self.takes_quantized else None
+        values, structure = jax.tree.flatten(arrays, is_dense)
+        types = [jaxprs.type_of(x.data, x.dtype) if is_quantized(x) else x for x in values]
+        jaxpr = jax.make_jaxpr(lambda *xs: function(jax.tree.unflatten(structure, xs)))(*types)
+        inputs = [Input(*it, is_quantized(x)) for it, x in zip(function.paths, values, strict=True)]
+        return rewrite(self.make_pass(inputs, *self.settings), jaxpr, values, extra)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +102,13 @@ class _Job:
 class _Outputs(NamedTuple):
     arrays: list[Any]
     structure: Static
+
+    def delivered(self, arguments: Arguments) -> Any:
+        """Changes the call's NNX objects as the function did, and gives its result."""
+        parts, structure, changes = self.structure.value.unflatten(self.arrays)
+        arguments.graph.apply(changes)
+        parts = [_delivered(part, arguments.leaves) for part in parts]
+        return structure.value.unflatten(parts)
 
 
 @jax.tree_util.register_static
@@ -110,13 +127,8 @@ def _delivered(part: Any, leaves: list[Any]) -> Any:
 
 def _new_jit() -> Any:
     def jaxcast_pass(job: _Job, arrays: list[Any], extra: Any) -> Any:
-        driver, function = job.driver, _Function(job.driver, job.layout)
-        is_dense = is_quantized if driver.takes_quantized else None
-        values, structure = jax.tree.flatten(arrays, is_dense)
-        types = [jaxprs.type_of(x.data, x.dtype) if is_quantized(x) else x for x in values]
-        jaxpr = jax.make_jaxpr(lambda *xs: function(jax.tree.unflatten(structure, xs)))(*types)
-        inputs = [Input(*it, is_quantized(x)) for it, x in zip(function.paths, values, strict=True)]
-        results, found = rewrite(driver.make_pass(inputs, *driver.settings), jaxpr, values, extra)
+        function = _Function(job.driver, job.layout)
+        results, found = job.driver.transformed(function, arrays, extra)
         return _Outputs(results, Static(function.structure)), found
 
     return jax.jit(jaxcast_pass, static_argnums=0)
@@ -149,6 +161,7 @@ class _Function:
         parts = [self._leaving(leaf, returnable) for leaf in leaves]
         outputs = parts, Static(structure), graph.changes(self._stored_like)
         leaves, self.structure = jax.tree.flatten(outputs)
+        self._originals = {}  # These tracers must not outlive their trace.
         return leaves
 
     def _leaving(self, leaf: Any, returnable: dict[int, int]) -> Any:

@@ -16,7 +16,15 @@ from jax.extend.core import JaxprEqn
 from jaxcast import _compat
 from jaxcast._cast.scope import OWN_SCOPE
 from jaxcast._jax import jaxprs
-from jaxcast._jaxprs.primitives import CALLBACKS, FOREIGN, Kind, bodies_of, kind_of
+from jaxcast._jaxprs.primitives import (
+    CALLBACKS,
+    FOREIGN,
+    Kind,
+    bodies_of,
+    kind_of,
+    main_body,
+    only_passes_on,
+)
 
 
 class Body:
@@ -69,7 +77,7 @@ class Node:
 
         There is none in a check such as `equinox.error_if`, which is given none of the floats.
         """
-        if self.kind is not Kind.OPAQUE or not self.result_types:
+        if self.kind is not Kind.OPAQUE or not self.result_types or only_passes_on(self.eqn):
             return False
         if self.name not in CALLBACKS:
             types = self.operand_types + self.result_types
@@ -82,6 +90,14 @@ class Node:
     @functools.cached_property
     def bodies(self) -> list[Body]:
         return [Body(jaxpr, self) for jaxpr in bodies_of(self.eqn)]
+
+    @functools.cached_property
+    def main(self) -> tuple[Body, list[int]] | None:
+        """If it is sealed, but one body gives its values: that, and which operands it takes."""
+        if (found := main_body(self.eqn)) is None:
+            return None
+        jaxpr = _compat.parts_of(found[0])[0]
+        return next(body for body in self.bodies if body.jaxpr is jaxpr), found[1]
 
     def walk(self, *, into_own: bool = False) -> Iterator[Node]:
         """The nodes inside this one."""

@@ -79,6 +79,14 @@ IDENTITIES = _names("""
     copy name CheckpointName CheckpointNameFwd stop_gradient xla_metadata_value stage
 """)
 
+#: Equinox's own primitives, as in Diffrax's loops. They pass values on, and compute nothing.
+_OF_EQUINOX = _names("""
+    select_if_vmap maybe_set nonbatchable nontraceable nondifferentiable_backward announce_jaxpr
+""")
+
+#: The call of `in_float64`. To every other pass it is one operation, with nothing inside.
+FLOAT64_CALL = "jaxcast_in_float64"
+
 #: Each result of these is the operand at the same position.
 PAIRWISE = _names("optimization_barrier device_put")
 
@@ -139,7 +147,7 @@ def kind_of(eqn: JaxprEqn) -> Kind:
     name = jaxprs.name_of(eqn)
     if name in WITH_BODIES:
         return WITH_BODIES[name]
-    if any(True for _ in jaxprs_in_params(eqn.params)):
+    if name != FLOAT64_CALL and any(True for _ in jaxprs_in_params(eqn.params)):
         return Kind.SEALED
     if name in _SIMPLE or name.startswith("jaxcast_"):
         return Kind.SIMPLE
@@ -168,6 +176,25 @@ def moved_operands(eqn: JaxprEqn) -> slice | None:
     if name == "scatter" and eqn.params["update_jaxpr"] is None:
         return slice(0, 3, 2)
     return MOVES.get(name)
+
+
+def only_passes_on(eqn: JaxprEqn) -> bool:
+    """Whether this is a library's own primitive, which is known to compute nothing."""
+    name, params = eqn.primitive.name, eqn.params
+    while name == "vprim":  # Equinox's wrapper for a primitive under `vmap`
+        name, params = params["prim"].name, dict(params["params"])
+    return name in _OF_EQUINOX
+
+
+def main_body(eqn: JaxprEqn) -> tuple[Any, list[int]] | None:
+    """If a sealed equation's values are those of one body: that, and the places of its inputs."""
+    name, params, places = eqn.primitive.name, eqn.params, list(range(len(eqn.invars)))
+    if name == "custom_linear_solve":
+        counts = params["const_lengths"]
+        start = counts.matvec + counts.vecmat
+        return params["jaxprs"].solve, places[start : start + counts.solve] + places[sum(counts) :]
+    key = {"linear_call": "callee", "custom_vmap_call": "call", "custom_partitioning": "call"}
+    return (params[key[name]], places) if name in key else None
 
 
 def plain_cast(eqn: JaxprEqn) -> tuple[Any, Any] | None:

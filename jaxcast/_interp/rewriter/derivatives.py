@@ -154,6 +154,17 @@ def high_operation(rewriter: Rewriter, node: Node, operands: list[Any], state: A
     return _with_slopes_of(node.bind(as_arrays(operands)), as_arrays(results)), state
 
 
+def unsealed(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:
+    """Likewise for the main body of a sealed node, such as the solver of a linear solve."""
+    assert node.main is not None
+    body, places = node.main
+    inputs = [operands[i] for i in places]
+    if not rewriter.rule.is_differentiable:
+        return rewriter.run(body, inputs, state)
+    results, state = rewriter.run(body, jax.lax.stop_gradient(inputs), state)
+    return _with_slopes_of(node.bind(as_arrays(operands)), as_arrays(results)), state
+
+
 @jax.custom_jvp
 def _with_slopes_of(original: list[Any], values: list[Any]) -> list[Any]:
     return values

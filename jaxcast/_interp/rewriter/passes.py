@@ -86,6 +86,13 @@ class Pass:
         """Whether to plan a custom derivative's rules, although its function needs no change."""
         return False
 
+    def opens(self, node: Node) -> bool:
+        """Whether to build a node with bodies anew, even if nothing in them is planned.
+
+        A sealed node may be opened if it has a `main` body, which then takes its place.
+        """
+        return False
+
     def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
         """The program's constants, its inputs and the first state. `extra` is such as a key."""
         return constants, inputs, ()

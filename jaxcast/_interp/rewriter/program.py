@@ -21,12 +21,13 @@ _REBUILDERS: dict[Kind, Rebuilder] = {
     Kind.CUSTOM_JVP: derivatives.custom_jvp,
     Kind.CUSTOM_VJP: derivatives.custom_vjp,
     Kind.HIGH: derivatives.high_operation,
+    Kind.SEALED: derivatives.unsealed,
 }
 
 
 def rewrite(rule: Pass, jaxpr: Any, inputs: list[Any], extra: Any) -> tuple[list[Any], Any]:
-    """The program's results under the pass, and what the pass found."""
-    body = Body(jaxpr)
+    """The program's results under the pass, and what the pass found. `jaxpr` may be a `Body`."""
+    body = jaxpr if isinstance(jaxpr, Body) else Body(jaxpr)
     rewriter = Rewriter(rule, body, _REBUILDERS)
     constants, inputs, state = rule.start(list(body.constants), inputs, extra)
     results, state = rewriter.run(body, inputs, state, constants)

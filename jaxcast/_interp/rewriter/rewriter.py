@@ -52,6 +52,7 @@ class Rewriter:
             has_rules = node.kind in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP) and not node.is_own
             if has_rules and self.rule.looks_in_rules(node):
                 targets.append(node)
+        targets += filter(self.rule.opens, body.walk(into_own=self.rule.enters_own_calls))
         for target in targets:
             while target is not None and target not in self._entered:
                 self._entered.add(target)
@@ -80,6 +81,7 @@ class Rewriter:
             return node.bind(operands), state
 
         is_open = self.rule.enters_own_calls or not node.is_own
+        is_open &= node.kind is not Kind.SEALED or self.rule.opens(node)
         rebuild = self._rebuilders.get(node.kind) if is_open and node not in self._planned else None
         if rebuild and node.kind in _WITH_RULES and not self.rule.is_differentiable:
             rebuild = self._rebuilders[Kind.CALL]
