@@ -20,6 +20,7 @@ from jaxcast._passes.audit.report import Entry, Origin, Report
 from jaxcast._passes.autocast.autocast import autocast
 from jaxcast._passes.dequantize.dequantizing import dequantizing
 from jaxcast._passes.harden import harden
+from jaxcast._passes.precision.in_float64 import in_float64
 from jaxcast._passes.simulate.simulate import simulate
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
@@ -48,6 +49,7 @@ __all__ = [
     "explain",
     "fake_quantize",
     "harden",
+    "in_float64",
     "optim",
     "quantize",
     "random_bits",

@@ -21,4 +21,10 @@ PASSES = INNER_PASSES | {
     "audit_products": lambda fn: without_report(jaxcast.audit_products(fn, "mxfp8")),
 }
 each_pass = pytest.mark.parametrize("wrap", PASSES.values(), ids=PASSES)
-each_inner_pass = pytest.mark.parametrize("wrap", INNER_PASSES.values(), ids=INNER_PASSES)
+
+#: Under this a dropout draws other numbers, and `autocast` finds no float32 product.
+WIDE = {"in_float64": jaxcast.in_float64}
+each_call = pytest.mark.parametrize("wrap", (PASSES | WIDE).values(), ids=PASSES | WIDE)
+each_inner_pass = pytest.mark.parametrize(
+    "wrap", (INNER_PASSES | WIDE).values(), ids=INNER_PASSES | WIDE
+)

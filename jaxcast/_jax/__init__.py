@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -16,6 +16,7 @@ Context = mlir.LoweringRuleContext
 Zero = ad.Zero
 ir = mlir.ir
 instantiate_zeros = ad.instantiate_zeros
+is_undefined_primal = ad.is_undefined_primal
 run_compiled = xla.apply_primitive
 
 
@@ -29,6 +30,11 @@ def checks_key_reuse() -> bool:
 
 def is_traced(*values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def is_batched(x: Any) -> bool:
+    """Whether the innermost `vmap` gives `x` a value for each row."""
+    return getattr(x, "batch_dim", None) is not None
 
 
 def varying_axes(x: Any) -> frozenset[Any]:
@@ -148,5 +154,14 @@ def lower_function(function: Callable[..., Any], ctx: Context, *operands: Any) -
         bare = [jax.core.ShapedArray(x.shape, x.dtype) for x in avals]
         inner = _with_64_bit_sizes(ctx).replace(avals_in=bare)
         results = mlir.lower_fun(function, multiple_results=False)(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def lower_with_64_bit_types(jaxpr: Any, ctx: Context, *operands: Any) -> Any:
+    """Lowers a closed jaxpr in place, as if `jax_enable_x64` were on."""
+    with jax.enable_x64(True), jax.disable_jit(False):
+        inner = _with_64_bit_sizes(ctx).replace()
+        results = mlir.lower_fun(jaxpr_as_fun(jaxpr))(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)
     return results

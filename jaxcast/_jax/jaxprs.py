@@ -89,6 +89,11 @@ def has_side_effects(jaxpr: Any) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects)
 
 
+def effects_outside(jaxpr: Any) -> set[Any]:
+    """Its effects, but for those on Refs of its own making."""
+    return {it for it in jaxpr.effects if type(it).__name__ != "InternalMutableArrayEffect"}
+
+
 def zeros_of(aval: Any) -> Any:
     return ad.zeros_like_aval(aval)
 

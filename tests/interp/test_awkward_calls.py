@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pass_cases import INNER_PASSES, each_inner_pass, each_pass
+from pass_cases import INNER_PASSES, each_call, each_inner_pass, each_pass
 
 import jaxcast
 
@@ -112,7 +112,7 @@ def assert_as_plain(case, wrap):
         assert eqx.is_array(theirs) or type(ours) is type(theirs)
 
 
-@each_pass
+@each_call
 @pytest.mark.parametrize(
     "case", [python_values, a_changed_model, a_changed_argument, a_returned_model, an_equinox_check]
 )

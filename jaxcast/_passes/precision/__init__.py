@@ -1,0 +1,1 @@
+"""Running a function in a wider or a narrower arithmetic than it was written in."""
