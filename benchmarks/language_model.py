@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from timing import race, table
+from timing import against, race, table
 from tqdm import tqdm
 
 import jaxcast
@@ -74,10 +74,6 @@ def _stacked(config: llama.Config, tensors: dict[str, Any]) -> llama.Params:
     return model_folder.stacked(model_folder.unrolled(config, tensors))
 
 
-def _against(figure: str, holds: bool) -> str:
-    return figure if holds else f"**{figure}, which misses the target**"
-
-
 def _megabytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB"
 
@@ -126,11 +122,11 @@ def formats_table(
             [
                 format,
                 f"{narrow:.2f}",
-                _against(f"{change:.4%}", change < 0.001),
+                against(f"{change:.4%}", change < 0.001),
                 f"{size / 1e6:.0f} MB",
-                _against(f"{size / wide_size:.2f}×", size < wide_size / 4 or not is_4_bits),
+                against(f"{size / wide_size:.2f}×", size < wide_size / 4 or not is_4_bits),
                 f"{1 / seconds[format]:.0f}",
-                _against(f"{gain:.2f}×", gain >= 1.5 if is_4_bits else gain > 1),
+                against(f"{gain:.2f}×", gain >= 1.5 if is_4_bits else gain > 1),
             ]
         )
     header = ["weights", "perplexity", "off the dequantized model's", "memory", "over float32's"]
@@ -183,7 +179,7 @@ def lora_table(folder: Path, format: str = "nvfp4", tokens: int = 16) -> str:
         size = _lora_temporaries(config, params, tokens, with_head)
         wide = size - activations[with_head]
         limit = block + (max(block, head) if with_head else block)
-        figures = _megabytes(size), _against(_megabytes(wide), wide <= limit), _megabytes(limit)
+        figures = _megabytes(size), against(_megabytes(wide), wide <= limit), _megabytes(limit)
         rows.append([name, *figures])
     header = [f"a LoRA's gradient on {format}, {tokens} tokens", "temporaries"]
     return table([*header, "beyond the activations", "the two largest layers in float32"], rows)
@@ -224,7 +220,7 @@ def transformers_table(folder: Path) -> str:
             ours, theirs = perplexities_of_saved(Path(output), windows)
         change = abs(ours / theirs - 1)
         rows.append(
-            [format, f"{ours:.2f}", f"{theirs:.2f}", _against(f"{change:.3%}", change < 0.01)]
+            [format, f"{ours:.2f}", f"{theirs:.2f}", against(f"{change:.3%}", change < 0.01)]
         )
     return table(["saved as", "our perplexity", "Transformers'", "difference"], rows)
 

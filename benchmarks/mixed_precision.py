@@ -1,8 +1,9 @@
 """`autocast` on the gradients of three models, against the same models written in bfloat16.
 
 Each model takes a `dtype`, and uses it as Flax's layers do. Weights are stored in float32 and cast
-where they are used. Norms compute in float32 and return `dtype`. Softmax and the loss are float32.
-All else is `dtype`, the residual stream too. `autocast` is given the model with `dtype=float32`.
+where they are used. Norms compute in float32 and return `dtype`. Attention's scores and the logits
+are float32 sums, and softmax and the loss are float32. All else is `dtype`, the residual stream
+too. `autocast` is given the model with `dtype=float32`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from timing import table
+from timing import against, table
 
 import jaxcast
 
@@ -57,15 +58,16 @@ def _dense(params: Params, x: Array) -> Array:
     return x @ params["kernel"].astype(x.dtype) + params["bias"].astype(x.dtype)
 
 
-def _cross_entropy(logits: Array, labels: Array) -> Array:
-    logs = jax.nn.log_softmax(logits.astype(jnp.float32))
+def _cross_entropy(head: Params, x: Array, labels: Array) -> Array:
+    logits = jnp.matmul(x, head["kernel"].astype(x.dtype), preferred_element_type=jnp.float32)
+    logs = jax.nn.log_softmax(logits + head["bias"])
     return -jnp.take_along_axis(logs, labels[..., None], -1).mean()
 
 
 def _attention(params: Params, x: Array) -> Array:
     heads = (*x.shape[:2], -1, HEAD_WIDTH)
     q, k, v = (_dense(params[name], x).reshape(heads) for name in ("query", "key", "value"))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q / HEAD_WIDTH**0.5, k).astype(jnp.float32)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q / HEAD_WIDTH**0.5, k, preferred_element_type="float32")
     scores = jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, jnp.finfo(jnp.float32).min)
     mixed = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(x.dtype), v)
     return _dense(params["out"], mixed.reshape(x.shape))
@@ -85,7 +87,7 @@ def transformer(params: Params, tokens: Array, labels: Array, dtype: Any) -> Arr
             x = _layer(layer, x)
     else:
         x, _ = lax.scan(lambda x, layer: (_layer(layer, x), None), x, params["layers"])
-    return _cross_entropy(_dense(params["head"], _layer_norm(params["norm"], x)), labels)
+    return _cross_entropy(params["head"], _layer_norm(params["norm"], x), labels)
 
 
 def _convolution(params: Params, x: Array, stride: int = 1) -> Array:
@@ -102,7 +104,7 @@ def residual_network(params: Params, images: Array, labels: Array, dtype: Any) -
         if "shortcut" in block:
             x = _convolution(block["shortcut"], x, stride)
         x = jax.nn.relu(x + y)
-    return _cross_entropy(_dense(params["head"], x.mean((1, 2))), labels)
+    return _cross_entropy(params["head"], x.mean((1, 2)), labels)
 
 
 class _Initializer:
@@ -248,7 +250,10 @@ def cpu_table() -> str:
 
 
 def h100_table() -> str:
-    """Temporaries and kernels, as compiled for an H100. Needs JAX's CUDA plugin, but no GPU."""
+    """Temporaries and kernels, as compiled for an H100. Needs JAX's CUDA plugin, but no GPU.
+
+    Target: bfloat16's temporaries are at most 1.15 times those by hand, and less under `scan`.
+    """
     temporaries, kernels = [], []
     for name, (loss, arguments) in MODELS.items():
         batch = arguments(ON_AN_H100, 0)
@@ -260,4 +265,7 @@ def h100_table() -> str:
             (kernels, "kernels", counts),
         ):
             rows.append([name, measure, f"{figures['float32']:.0f}", *_cells(figures, "{:.0f}")])
+        ratio = sizes["bfloat16"] / sizes["by hand"]
+        holds = ratio < 1 if "scan" in name else ratio <= 1.15
+        temporaries[-1][-2] = against(temporaries[-1][-2], holds)
     return table(["gradient of", "measure", "float32", *_COLUMNS], temporaries + kernels)

@@ -79,3 +79,8 @@ def check(x: np.ndarray, got: Any, target: str, **options: Any) -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def against(figure: str, holds: bool) -> str:
+    """A table's cell, which stands out if its target is missed."""
+    return figure if holds else f"**{figure}, which misses the target**"
