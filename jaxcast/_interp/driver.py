@@ -46,7 +46,7 @@ class Driver:
     Args:
         make_pass: Gives the `Pass`, from a list of `Input` and then the `settings`.
         argnums: The arguments that hold the weights, if not the default ones.
-        enter: Gives the array that the function sees, from the caller's and whether it is a weight.
+        enter: Gives the array that the function sees, from the caller's and all the weights.
         takes_quantized: Whether the function sees each `Quantized` as a dense array.
         explain: May add a note to an error that the function raises.
     """
@@ -54,7 +54,7 @@ class Driver:
     make_pass: Callable[..., Pass]
     settings: tuple[Any, ...] = ()
     argnums: tuple[int, ...] | None = None
-    enter: Callable[[Any, bool], Any] | None = None
+    enter: Callable[[Any, list[Any]], Any] | None = None
     takes_quantized: bool = False
     explain: Callable[[Exception], None] | None = None
 
@@ -148,7 +148,8 @@ class _Function:
         places = models.places_in_call(fn, args, kwargs)
         self.paths = [(weights.get(id(x)), places.get(id(x), "?")) for x in jax.tree.leaves(arrays)]
         if enter := self._driver.enter:
-            seen = [enter(x, id(x) in weights) if isinstance(x, jax.Array) else x for x in arrays]
+            held = [x for x in arrays if id(x) in weights]
+            seen = [enter(x, held) if isinstance(x, jax.Array) else x for x in arrays]
             self._originals = {id(x): old for x, old in zip(seen, arrays, strict=True)}
             (fn, args, kwargs), graph, returnable = self._layout.filled(seen)
         try:

@@ -35,7 +35,9 @@ class Graph(Flow[frozenset[Value]]):
         self.constants: dict[Value, Any] = {}
         #: The nodes that make values, which are all but those that were entered.
         self.makers: dict[Node, None] = {}
-        self.through(body, [frozenset({Value(None, i)}) for i in range(len(body.jaxpr.invars))])
+        inputs = [frozenset({Value(None, place)}) for place in range(len(body.jaxpr.invars))]
+        #: The values that each of the program's results may be.
+        self.outputs = self.through(body, inputs)
         self._uses: dict[Value, list[tuple[Node, int]]] = collections.defaultdict(list)
         for node in self.makers:
             for place, values in enumerate(self.operands[node]):

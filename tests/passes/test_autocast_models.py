@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from autocast_cases import (
     PARAMS,
@@ -23,6 +24,7 @@ from jaxcast import audit, autocast, harden, simulate
 
 pytestmark = pytest.mark.sweep
 
+KEY = np.uint32([1, 2])
 BODIES = {
     "while_loop": lambda w, x: lax.while_loop(lambda x: x[0, 0] < 3, lambda x: x @ w, x),
     "cond": lambda w, x: lax.cond(x[0, 0] < 3, lambda x: x @ w, jnp.sin, x),
@@ -104,6 +106,62 @@ def check_unedited(loss, model, grad=jax.grad):
     want = grad(in_float32(loss))(model)
     for dtype, least, most in (("bfloat16", 5e-4, 2e-2), ("float16", 1e-5, 2e-3)):
         assert least < error(grad(autocast(loss, dtype))(model), want) < most
+
+
+def norm(x):
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
+
+
+def attend(w, x):
+    q, k, v = jnp.split(norm(x) @ w["qkv"], 3, -1)
+    angles = jnp.arange(8.0)[:, None] @ 0.5 ** jnp.arange(16.0)[None]
+    q, k = (it * jnp.cos(angles) + jnp.roll(it, 8, -1) * jnp.sin(angles) for it in (q, k))
+    scores = jnp.where(jnp.tri(8, dtype=bool), q @ k.T, -jnp.inf)
+    return x + jax.nn.softmax(scores) @ v @ w["out"]
+
+
+def transformer(w, x):
+    def layer(x, _):
+        x = attend(w, x)
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ w["up"]) @ w["out"], None
+
+    logits = norm(lax.scan(layer, x, length=2)[0]) @ w["out"].T
+    return jax.nn.log_softmax(logits)[:, 0].sum() + jax.random.categorical(KEY, logits).sum()
+
+
+def residual_network(w, x):
+    def convolve(x):
+        return jax.nn.standardize(lax.conv(x, w["kernel"], (1, 1), "SAME"), (0, 2, 3))
+
+    x = jax.nn.relu(convolve(x.reshape(2, 16, 2, 2)))
+    x = jax.nn.relu(x + convolve(jax.nn.relu(convolve(x))))
+    x = lax.reduce_window(x, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+    return jax.nn.logsumexp(x.mean((2, 3)) @ w["out"])
+
+
+def experts_model(w, x):
+    def layer(x, _):
+        x = attend(w, x)
+        gates, chosen = lax.top_k(jax.nn.softmax(norm(x) @ w["up"][:, :3]), 1)
+        order, sizes = jnp.argsort(chosen[:, 0]), jnp.bincount(chosen[:, 0], length=3)
+        hidden = jax.nn.silu(lax.ragged_dot(norm(x)[order], w["experts"], sizes))
+        return x + gates * lax.ragged_dot(hidden, w["experts"], sizes)[jnp.argsort(order)], None
+
+    return jax.nn.logsumexp(norm(lax.scan(layer, x, length=2)[0]) @ w["out"])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("model", "layers", "left"),
+    # The rotary angles are one product with no gradient. A router is a product and its two.
+    [(transformer, 7, 1), (residual_network, 4, 0), (experts_model, 7, 4)],
+)
+def test_every_layer_is_narrowed_in_both_passes(model, layers, left, dtype):
+    shapes = {"qkv": (16, 48), "out": (16, 16), "up": (16, 16), "kernel": (16, 16, 3, 3)}
+    w = {name: normal(*shape) for name, shape in shapes.items()} | {"experts": PARAMS["layers"]}
+    assert operand_dtypes(autocast(model, dtype), w, X).count(dtype) == layers
+    both = operand_dtypes(jax.grad(autocast(model, dtype), (0, 1)), w, X)
+    assert both.count("float32") == left and both.count(dtype) == len(both) - left >= 3 * layers
 
 
 def test_flax_linen():

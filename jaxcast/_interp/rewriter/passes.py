@@ -101,6 +101,10 @@ class Pass:
         """What the pass has found, as a pytree."""
         return None
 
+    def deliver(self, results: list[Any]) -> list[Any]:
+        """The program's results, as the caller is to get them."""
+        return results
+
     def carry(self, value: Any, node: Node) -> Any:
         """The form in which a value enters a loop's carry or leaves a branch."""
         return value

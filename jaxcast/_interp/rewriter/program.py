@@ -32,4 +32,5 @@ def rewrite(rule: Pass, jaxpr: Any, inputs: list[Any], extra: Any) -> tuple[list
     constants, inputs, state = rule.start(list(body.constants), inputs, extra)
     results, state = rewriter.run(body, inputs, state, constants)
     found = rule.finish(results, rewriter.on_this_mesh(state))
+    results = rule.deliver(results)
     return [it.leaving_program() if isinstance(it, Carried) else it for it in results], found

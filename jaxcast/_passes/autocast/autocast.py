@@ -27,6 +27,7 @@ from jaxcast._passes.autocast.bfloat16 import float32_sum, rounded_sum
 from jaxcast._passes.autocast.loops import is_kept_by_a_loop, keeping_narrow_values
 from jaxcast._passes.autocast.results import float32_results
 from jaxcast._passes.autocast.rules import originals_of, products_in, products_of_tangents
+from jaxcast._passes.autocast.widening import explain_mixed_dtypes, stored_dtypes, widened
 from jaxcast._passes.simulate.recipes import FLOAT16_SCOPE, check_is_forward
 from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
 
@@ -51,7 +52,8 @@ def autocast(
     and there is no loss scale to keep. Give the forward function, and differentiate the result.
 
     Args:
-        fn: A pure function.
+        fn: A function whose first argument holds the weights, or a model that holds its own.
+            Weights that are stored in 16 bits are widened to float32 as they enter it.
         dtype: bfloat16 or float16.
         where: A function of a `Site`, which picks among the products that are not arithmetic.
 
@@ -66,7 +68,7 @@ def autocast(
     check_function("autocast", fn, where)
     narrow = _checked_dtype(dtype)
     kind = _InBfloat16 if narrow == _BFLOAT16 else _InFloat16
-    return Driver(kind, (where,)).around(fn)
+    return Driver(kind, (where,), enter=widened, explain=explain_mixed_dtypes).around(fn)
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:
@@ -92,6 +94,7 @@ class _Autocast(Pass):
         self._weights = Weights([it.path for it in inputs]) if is_asked else None
         self._arithmetic: dict[Node, str] = {}
         self._planned: set[Node] = set()
+        self._stored_dtypes: dict[int, np.dtype[Any]] = {}
 
     def looks_in_rules(self, node: Node) -> bool:
         return node.kind is Kind.CUSTOM_VJP
@@ -100,6 +103,7 @@ class _Autocast(Pass):
         products = list(filter(self._is_float32, products_in(body)))
         if outer is None:
             self.check(body, products)
+            self._stored_dtypes = stored_dtypes(body)
         if self._weights is not None:
             self._weights.follow(body, outer)
         self._arithmetic |= arithmetic_in(body)
@@ -185,6 +189,10 @@ class _Autocast(Pass):
 
     def multiply(self, node: Node, operation: Operation, operands: list[Any]) -> Array:
         raise NotImplementedError
+
+    def deliver(self, results: list[Any]) -> list[Any]:
+        stored = self._stored_dtypes
+        return [astype(x, stored[i]) if i in stored else x for i, x in enumerate(results)]
 
     def loop_step(self, node: Node, step: Callable[..., Any]) -> Callable[..., Any]:
         return step if self._planned.isdisjoint(node.walk()) else keeping_narrow_values(node, step)
