@@ -14,7 +14,6 @@ from timing import Call, jitted, race, table
 
 import jaxcast
 from jaxcast import ScaledFormat
-from jaxcast._matmul.narrow import narrow_dot
 
 FORMATS: dict[str, Any] = {
     "nvfp4": "nvfp4",
@@ -153,22 +152,14 @@ def small_model_table(layers: int = 30) -> str:
     for layout, summed in LAYOUTS.items():
         numbers, x = _numbers(summed), jax.device_put(_weight(1, 576, 0))
 
-        def dot(x: Any, weight: Any, index: Any = None, numbers: Any = numbers) -> Any:
-            if isinstance(weight, jaxcast.Quantized):
-                return narrow_dot(x, weight, numbers, None, x.dtype, index=index)
-            return lax.dot_general(x, weight if index is None else weight[index], numbers)
+        def dot(x: Any, weight: Any, numbers: Any = numbers) -> Any:
+            return jaxcast.dot_general(x, weight, numbers)
 
         def unrolled(x: Any, model: list[Any]) -> Any:
             return functools.reduce(functools.partial(_small_layer, dot), model, x)
 
         def sliced(x: Any, stack: list[Any]) -> Any:
             return lax.scan(lambda x, weights: (_small_layer(dot, x, weights), None), x, stack)[0]
-
-        def in_place(x: Any, stack: list[Any]) -> Any:
-            def body(index: Any, x: Any) -> Any:
-                return _small_layer(functools.partial(dot, index=index), x, stack)
-
-            return lax.fori_loop(0, layers, body, x)
 
         dense = [_weight(*shape, summed) for shape in SMALL_LAYER]
         layer = {"float32": dense}
@@ -181,7 +172,10 @@ def small_model_table(layers: int = 30) -> str:
             name: jax.tree.map(lambda *parts: jax.device_put(np.stack(parts)), *model)
             for name, model in models.items()
         }
-        for way, function in (("scanned", sliced), ("indexed in place", in_place)):
+        for way, function in (
+            ("scanned", sliced),
+            ("indexed in place", jaxcast.dequantizing(sliced)),
+        ):
             calls = {name: jitted(function, x, stack) for name, stack in stacks.items()}
             columns[f"{layout}, {way}"] = race(calls, rounds=5, burst=2)
     rows = [["float32", *(f"{times['float32'] * 1e3:.1f} ms" for times in columns.values())]]

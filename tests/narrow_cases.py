@@ -1,12 +1,17 @@
-"""Weights of every kind for the narrow products' tests, and a NumPy model of their values."""
+"""Weights of every kind for the products' tests, and a NumPy model of their values."""
+
+import dataclasses
 
 import jax
 import numpy as np
+import pytest
 
 from jaxcast import Quantized, ScaledFormat, dot_general
 from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.parser import parse_scaled
-from jaxcast._matmul.narrow import narrow_dot
+from jaxcast._matmul.factors import Frozen
+from jaxcast._matmul.layer import under_recipe
+from jaxcast._matmul.operations import Dot
 
 LARGEST = np.finfo(np.float32).max
 
@@ -91,8 +96,11 @@ SQUARES = ScaledFormat("float8_e4m3fn", (128, 128))
 OUT_IN = matrix_numbers(1)
 
 
-def dot(x, q, numbers=OUT_IN, dtype="float32", **options):
-    return narrow_dot(x, q, numbers, "highest", dtype, **options)
+def dot(x, q, numbers=OUT_IN, dtype="float32", index=None, roundings=(), precision="highest"):
+    """`dot_general`, or with an `index` the product with that layer of a stack."""
+    params = {"dimension_numbers": numbers, "precision": precision, "preferred_element_type": dtype}
+    frozen = Frozen(dataclasses.replace(q, dtype=x.dtype), index, tuple(map(np.dtype, roundings)))
+    return under_recipe(Dot(tuple(params.items())), None, [x, frozen], weight=1, key=None)
 
 
 def gradient(x, q):
@@ -165,3 +173,14 @@ def extreme_cases(summed):
         "a tiny tensor scale": (_with(base("nvfp4"), "tensor_scale", (), 1e-33), 1e20),
         "a huge tensor scale": (_with(base("nvfp4"), "tensor_scale", (), 1e38), 1e-20),
     }
+
+
+@pytest.fixture(autouse=True)
+def float32_products(request):
+    """Import this to keep a GPU's TF32, and fp8's fast sums, from a module's tests.
+
+    It spares those that compile for a GPU, and `autocast`, which leaves a "highest" product alone.
+    """
+    is_spared = "cuda_plugin" in request.fixturenames or "autocast" in request.node.name
+    with jax.default_matmul_precision(None if is_spared else "highest"):
+        yield

@@ -70,7 +70,7 @@ CALLBACKS = _names("pure_callback io_callback")
 PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
 
 #: Products that only jaxcast's own calls make.
-OWN_PRODUCTS = _names("jaxcast_narrow_dot jaxcast_dot")
+OWN_PRODUCTS = _names("jaxcast_dot")
 
 CASTS = _names("convert_element_type reduce_precision jaxcast_astype")
 

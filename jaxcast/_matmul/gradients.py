@@ -1,8 +1,7 @@
-"""`round_gradient`, and the custom derivatives that it shares with the products."""
+"""`round_gradient`, and the refusal of forward mode that it shares with the products."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -15,6 +14,7 @@ from jaxcast._bits import randomness
 from jaxcast._cast.operands import float_operand, varying_alike
 from jaxcast._cast.round_to import round_to
 from jaxcast._cast.scope import own_code
+from jaxcast._formats.modes import check_name
 from jaxcast._formats.parser import parse_format
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.quantize import fake_quantize
@@ -47,13 +47,6 @@ def reverse_only(x: Array) -> Array:
 reverse_only.defjvp(lambda primals, tangents: (primals[0], _transposable_p.bind(*tangents)))
 
 
-def with_derivative_of(model: Callable[..., Array], exact: Callable[..., Array]) -> Any:
-    """A function with the values of `exact`, and the derivatives of `model` to any order."""
-    function = jax.custom_jvp(exact)
-    function.defjvp(lambda args, tangents: (function(*args), jax.jvp(model, args, tangents)[1]))
-    return function
-
-
 @own_code
 def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
     """Returns `x`, and rounds its cotangent.
@@ -61,7 +54,9 @@ def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
     Args:
         x: A floating-point array.
         format: Any format of `round_to` or `fake_quantize`.
-        options: Those of whichever of the two takes that format.
+        options: Those of whichever of the two takes that format. `overflow` is
+            "saturate_keep_inf" by default, under which a cotangent that is not finite stays so in
+            every format, for a loss scaler to see. A scaled format takes that or "saturate".
 
     Returns:
         `x`, unchanged. It has reverse-mode derivatives only.
@@ -72,7 +67,11 @@ def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
     """
     float_operand(x, "round_gradient")
     format = parse_format(format)
-    rounded: Any = fake_quantize if isinstance(format, ScaledFormat) else round_to
+    overflow = options["overflow"] = options.get("overflow") or "saturate_keep_inf"
+    rounded: Any = round_to
+    if isinstance(format, ScaledFormat):
+        check_name("overflow", options.pop("overflow"), ("saturate_keep_inf", "saturate"))
+        rounded = fake_quantize
     if options.get("key") is not None:
         randomness.use_up(options["key"])
         options["key"] = randomness.key_words(options["key"])
@@ -83,7 +82,13 @@ def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
 
     @own_code
     def backward(traced: list[Array], cotangent: Array) -> tuple[Array, None]:
-        return rounded(cotangent, format, **static, **dict(zip(names, traced, strict=True))), None
+        result = rounded(cotangent, format, **static, **dict(zip(names, traced, strict=True)))
+        if overflow == "saturate_keep_inf":
+            # Integers and fp4 saturate even then, and so do elements under a given scale.
+            is_asked_for = jnp.isnan(cotangent) & (options.get("nan") is not None)
+            is_hidden = jnp.isfinite(result) & ~jnp.isfinite(cotangent) & ~is_asked_for
+            result = jnp.where(is_hidden, cotangent, result)
+        return result, None
 
     jax.eval_shape(backward, traced, array)  # so that a mistake fails here
     identity = jax.custom_vjp(lambda x, _: x)

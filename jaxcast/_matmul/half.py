@@ -14,10 +14,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
 from jaxcast._matmul.gradients import reverse_only
-from jaxcast._matmul.operations import LHS, RESULT, RHS, Operation, Part, Product
+from jaxcast._matmul.operations import LHS, RESULT, RHS, Operation, Part
 from jaxcast._matmul.powers import exponent_of, largest_finite, times_power_of_two
-from jaxcast._matmul.sharding import forward_product, left_to_the_compiler
-from jaxcast._matmul.sums import saveable_as_a_dot
+from jaxcast._matmul.product import Product
+from jaxcast._matmul.sharding import forward_product, left_to_the_compiler, saveable_as_a_dot
 
 #: The name, for a remat policy, of a product's narrow operands, their scales and its result.
 NARROW = "jaxcast.narrow"
@@ -55,7 +55,10 @@ def _in_float16(operation: Operation, operands: list[Array]) -> Array:
     product = product._replace(dtypes=(operands[LHS].dtype, operands[RHS].dtype, _FLOAT32))
 
     def body(lhs: Array, rhs: Array, *rest: Array) -> Array:
-        halves = {LHS: _named(_narrowed(lhs)), RHS: _named(_narrowed(rhs))}
+        halves = {
+            part: _named(_narrowed(product.without_padding(part, x, rest)))
+            for part, x in ((LHS, lhs), (RHS, rhs))
+        }
         return _product(product, halves, rest)
 
     return checkpoint_name(left_to_the_compiler(body, sharding)(*operands), NARROW)
@@ -97,6 +100,7 @@ def _forward(product: Product, halves: dict[Part, _Half], rest: Sequence[Array])
 
 def _backward(product: Product, kept: Any, cotangent: Array) -> Any:
     halves, rest = kept
+    cotangent = product.without_padding(product.wanted, cotangent, rest)
     known = halves | {product.wanted: _narrowed(cotangent)}
     gradients = {}
     for wanted in halves:

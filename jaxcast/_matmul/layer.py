@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,27 +12,21 @@ from jax import Array, lax
 
 from jaxcast._bits import randomness
 from jaxcast._cast.scope import own_code
-from jaxcast._matmul import block_scaled
-from jaxcast._matmul.frozen import Frozen, frozen_product
+from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.gradients import reverse_only
-from jaxcast._matmul.operations import (
-    LHS,
-    RESULT,
-    RHS,
-    Dot,
-    Operation,
-    Part,
-    Product,
-    RaggedDot,
-    in_order,
-)
+from jaxcast._matmul.operations import LHS, RESULT, RHS, Dot, Operation, Part, RaggedDot
+from jaxcast._matmul.product import Product, in_order
 from jaxcast._matmul.recipes import Recipe, needs_key
 from jaxcast._matmul.rounding import Rounder, hadamard_mixed, has_no_direction
-from jaxcast._matmul.sharding import forward_product, left_to_the_compiler, varying_like_all
-from jaxcast._matmul.sums import Factor, multiply, saveable_as_a_dot
+from jaxcast._matmul.routes.block_scaled import is_block_scaled
+from jaxcast._matmul.routes.multiply import multiply, times_frozen
+from jaxcast._matmul.sharding import (
+    forward_product,
+    left_to_the_compiler,
+    saveable_as_a_dot,
+    varying_like_all,
+)
 from jaxcast._scaled.quantized import Quantized, without_float6_constant
-
-_NO_ROUNDING = Recipe(None, None, None)
 
 
 @own_code
@@ -42,33 +37,34 @@ def under_recipe(
     *,
     weight: Part,
     key: Array | None,
-    index: Array | None = None,
 ) -> Array:
     """The operation, with the factors of its product and of both gradients rounded.
 
     `weight` is the place of the weights among the `operands`, 0 or 1. They may be a `Quantized`,
-    or with an `index` that layer of a stacked one. `key` is raw.
+    or `Frozen`. `key` is raw.
     """
-    operands = list(operands)
-    if isinstance(operands[weight], Quantized):
-        operands[weight] = Frozen(without_float6_constant(operands[weight]), index)
+    operands = [Frozen(x) if isinstance(x, Quantized) else x for x in operands]
+    if isinstance(frozen := operands[weight], Frozen):
+        operands[weight] = dataclasses.replace(frozen, stack=without_float6_constant(frozen.stack))
     elif recipe is None:
         return operation.plain(*operands)
-    recipe = recipe or _NO_ROUNDING
-    return _under_recipe(operation, recipe, weight, operands, key if needs_key(recipe) else None)
+    key = key if recipe is not None and needs_key(recipe) else None
+    return _under_recipe(operation, recipe, weight, operands, key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _under_recipe(
-    operation: Operation, recipe: Recipe, weight: Part, operands: list[Any], key: Array | None
+    operation: Operation, recipe: Recipe | None, weight: Part, operands: list[Any], key: Any
 ) -> Array:
     product, sharding = forward_product(operation, operands)
+    arguments = operands[1 - weight], operands[weight], operands[2:]
+    if recipe is None:
+        return _with_nothing_rounded(product.of(1 - weight, weight), sharding, *arguments)
     layer = Layer(product, recipe, weight)
-    arguments = operands[layer.activation], operands[weight], operands[2:], key
     if isinstance(operands[weight], Frozen):
-        return _with_frozen_weights(layer, sharding, *arguments)
+        return _with_frozen_weights(layer, sharding, *arguments, key)
     function = _trained_dot if product.is_dot else _with_trained_weights
-    return left_to_the_compiler(functools.partial(function, layer), sharding)(*arguments)
+    return left_to_the_compiler(functools.partial(function, layer), sharding)(*arguments, key)
 
 
 def _with_trained_weights(
@@ -99,7 +95,24 @@ def _trained_dot(
     result = _with_trained_weights(Layer(inner, layer.recipe, RHS), activations, weights, rest, key)
     if needs_rows:
         result = result.squeeze(len(axes.batch))
-    return in_order(result, product.dot_order(layer.activation, layer.weight))
+    return in_order(result, product.of(layer.activation, layer.weight).dot_order)
+
+
+def _with_nothing_rounded(product: Product, sharding: Any, *arguments: Any) -> Array:
+    """The product with frozen weights is then linear, so it has derivatives in both directions."""
+    linear = left_to_the_compiler(functools.partial(times_frozen, product), sharding)
+
+    def saveable(*arguments: Any) -> Array:
+        return saveable_as_a_dot(product, times_frozen(product, *arguments))
+
+    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        # Remat keeps the very weights that it is given, where a scan would store resharded copies.
+        tangent = jax.checkpoint(linear, prevent_cse=False)(tangents[0], *primals[1:])
+        return left_to_the_compiler(saveable, sharding)(*primals), tangent
+
+    function = jax.custom_jvp(linear)
+    function.defjvp(own_code(derivative))
+    return function(*arguments)
 
 
 def _with_frozen_weights(
@@ -158,9 +171,13 @@ class Layer(NamedTuple):
     def forward(
         self, activations: Array, weights: Array | Frozen, rest: Sequence[Array], key: Any
     ) -> tuple[Array, _Kept]:
-        x = self._rounded(self.product, self.activation, activations)
-        w = self._rounded(self.product, self.weight, weights)
-        result = self._multiply(self.product, {self.activation: x, self.weight: w}, rest)
+        product = self.product
+        activations = product.without_padding(self.activation, activations, rest)
+        if not isinstance(weights, Frozen):
+            weights = product.without_padding(self.weight, weights, rest)
+        x = self._rounded(product, self.activation, activations)
+        w = self._rounded(product, self.weight, weights)
+        result = multiply(product, {self.activation: x, self.weight: w}, rest)
         keeps_x = has_no_direction(self.recipe.activations) and not self.mixes
         keeps_w = has_no_direction(self.recipe.weights)
         return result, _Kept(x if keeps_x else activations, w if keeps_w else weights, rest, key)
@@ -169,9 +186,10 @@ class Layer(NamedTuple):
         """The gradients of the activations and of the weights."""
         first_key, second_key = self._gradient_keys(kept.key)
         product = self.product.giving(self.activation)
+        cotangent = product.without_padding(RESULT, cotangent, kept.rest)
         g = self._rounded(product, RESULT, cotangent, first_key)
         w = self._rounded(product, self.weight, kept.weights)
-        d_activations = self._multiply(product, {RESULT: g, self.weight: w}, kept.rest, first_key)
+        d_activations = multiply(product, {RESULT: g, self.weight: w}, kept.rest)
 
         product, activations = self.product.giving(self.weight), kept.activations
         if self.mixes:
@@ -180,7 +198,7 @@ class Layer(NamedTuple):
         if self.mixes or second_key is not None or not has_no_direction(self.recipe.gradients):
             g = self._rounded(product, RESULT, cotangent, second_key)
         x = self._rounded(product, self.activation, activations)
-        d_weights = self._multiply(product, {self.activation: x, RESULT: g}, kept.rest, second_key)
+        d_weights = multiply(product, {self.activation: x, RESULT: g}, kept.rest)
         return d_activations, d_weights
 
     def frozen_backward(
@@ -190,8 +208,9 @@ class Layer(NamedTuple):
         # The barrier stops XLA from widening these weights early, or only once for both passes.
         cotangent, frozen = lax.optimization_barrier((cotangent, frozen))
         product, (first_key, _) = self.product.giving(self.activation), self._gradient_keys(key)
+        cotangent = product.without_padding(RESULT, cotangent, rest)
         g = self._rounded(product, RESULT, cotangent, first_key)
-        return self._multiply(product, {RESULT: g, self.weight: frozen}, rest, first_key)
+        return multiply(product, {RESULT: g, self.weight: frozen}, rest)
 
     def _gradient_keys(self, key: Array | None) -> Sequence[Any]:
         if not needs_key(self.recipe):
@@ -219,28 +238,9 @@ class Layer(NamedTuple):
         rounder, axes = self._rounder(part, gradient_key), product.axes(part)
         if product.is_dot and rounder.scale_can_wait:
             return Factor(*rounder.elements_and_scale(x, axes), original=x)
-        is_needed = product.is_dot and block_scaled.is_block_scaled(rounder.format)
-        return Factor(rounder.values(x, axes), original=x if is_needed else None)
-
-    def _multiply(
-        self, product: Product, factors: dict[Part, Any], rest: Any, gradient_key: Any = None
-    ) -> Array:
-        first, second = (factors[part] for part in product.factors)
-        if isinstance(second, Frozen):
-            result = frozen_product(product, self.weight, second, first, rest)
-        elif isinstance(first, Frozen):
-            result = frozen_product(product, self.weight, first, second, rest)
-        else:
-            result = multiply(product, first, second, rest)
-        sources = [
-            block_scaled.Source(factor, None)
-            if isinstance(factor, Frozen)
-            else block_scaled.Source(factor.original, self._rounder(part, gradient_key))
-            for part, factor in zip(product.factors, (first, second), strict=True)
-        ]
-        if block_scaled.can_take(product, sources):
-            return block_scaled.on_tensor_cores(product, sources, result)
-        return result
+        if product.is_dot and is_block_scaled(rounder.format):
+            return Factor(rounder.values(x, axes), original=x, rounder=rounder)
+        return Factor(rounder.values(x, axes))
 
 
 def _mixed(product: Product, part: Part, x: Any) -> Array:

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -21,7 +22,8 @@ from jaxcast._cast.round_to import round_to
 from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.parser import AnyFormat
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._matmul.operations import FactorAxes, Shape, in_order
+from jaxcast._matmul.operations import Shape
+from jaxcast._matmul.product import FactorAxes, in_order
 from jaxcast._scaled.quantize import fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
 
@@ -30,11 +32,13 @@ _SIGNS = np.array([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])
 HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) * _SIGNS / 4
 
 
-class Rounder(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rounder:
     """One Q of a recipe. A `key` makes it stochastic."""
 
-    format: AnyFormat | None
-    scale_rounding: Any = None
+    format: AnyFormat | None = dataclasses.field(metadata={"static": True})
+    scale_rounding: Any = dataclasses.field(metadata={"static": True})
     key: Any = None
 
     @property

@@ -1,4 +1,4 @@
-"""The type of an operation's result, and running a product's pieces on any kind of mesh."""
+"""Fitting a product into JAX: its result's type, any kind of mesh, and remat's policies."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxcast._cast.operands import varying_alike
 from jaxcast._jax import reduced
-from jaxcast._matmul.frozen import Frozen
-from jaxcast._matmul.operations import RESULT, Operation, Product
-from jaxcast._scaled.quantize import dequantize
+from jaxcast._matmul.factors import Frozen
+from jaxcast._matmul.operations import RESULT, Operation, RaggedDot
+from jaxcast._matmul.product import Product
 
 
 def forward_product(
@@ -21,12 +21,21 @@ def forward_product(
     """The product that gives the result, and the result's sharding. JAX checks the operands."""
 
     def parts(operands: Sequence[Any]) -> tuple[Array, ...]:
-        dense = [dequantize(x.weights) if isinstance(x, Frozen) else x for x in operands]
+        dense = [_stand_in(x) if isinstance(x, Frozen) else x for x in operands]
         return dense[0], dense[1], operation.plain(*dense, **changes)
 
     types = jax.eval_shape(parts, operands)
     shapes, dtypes = tuple(x.shape for x in types), tuple(x.dtype for x in types)
-    return Product(operation, RESULT, shapes, dtypes), types[RESULT].sharding
+    # The default is read now, because the block that sets it may end before the lowering.
+    precision = operation.params["precision"] or jax.config.jax_default_matmul_precision
+    groups = operation.axis_groups(len(shapes[0]), len(shapes[1]))
+    return Product(operation, groups, shapes, dtypes, precision), types[RESULT].sharding
+
+
+def _stand_in(frozen: Frozen) -> Array:
+    """An array with the type of the weights' values."""
+    data = frozen.stack.data
+    return (data if frozen.layer is None else data[frozen.layer]).astype(frozen.stack.dtype)
 
 
 def left_to_the_compiler(function: Callable[..., Array], sharding: Any) -> Callable[..., Array]:
@@ -51,3 +60,16 @@ def varying_like_all(x: Array, *others: Any) -> Array:
     """`x` as `left_to_the_compiler` would pass it on beside these pytrees, but for its mesh."""
     leaves = map(reduced.as_varying, jax.tree.leaves(others))
     return varying_alike(reduced.as_plain(x), *leaves)[0]
+
+
+def saveable_as_a_dot(product: Product, result: Array) -> Array:
+    """The forward product's result, from a `dot_general` with ones that XLA removes.
+
+    A remat policy that would save the plain product saves this one, however the sums were taken.
+    """
+    if isinstance(product.operation, RaggedDot):  # which no such policy saves
+        return result
+    # A policy that leaves out dots with batch axes leaves out convolutions too.
+    batch = product.groups.batch[RESULT] if product.is_dot else (0,)
+    ones = lax.full_like(result, 1, shape=result.shape[: len(batch)])
+    return lax.dot_general(result, ones, (((), ()), (batch, batch)), precision="highest")

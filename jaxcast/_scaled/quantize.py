@@ -212,7 +212,7 @@ def _dequantize(q: Quantized) -> Array:
 
     def body(data: Array, scales: Scales) -> list[Array]:
         scales = jax.tree.map(lambda part: at_rank(part, len(shape)), scales)
-        return [_with_derivative_of(in_floats, exact)(data, scales)]
+        return [with_derivative_of(in_floats, exact)(data, scales)]
 
     scales = Scales(q.scale, q.tensor_scale, q.zero_point)
     (result,) = on_auto_axes(body, q.data, shape)(q.data, scales)
@@ -231,10 +231,10 @@ def _fake_quantize(request: ScaledRequest, x: Array, given: Scales, key: Any) ->
 
     # The result varies wherever a scale or the key does, and so must its tangent.
     x, *_ = varying_alike(*map(reduced.as_varying, packed(x, given, key)))
-    return _with_derivative_of(lambda x, *_: x, exact)(x, given, key)
+    return with_derivative_of(lambda x, *_: x, exact)(x, given, key)
 
 
-def _with_derivative_of(model: Callable[..., Any], exact: Callable[..., Any]) -> Any:
+def with_derivative_of(model: Callable[..., Any], exact: Callable[..., Any]) -> Any:
     """A function with the values of `exact`, which works on bits, and the derivative of `model`."""
     function = jax.custom_jvp(exact)
 

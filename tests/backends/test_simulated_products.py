@@ -19,8 +19,8 @@ from narrow_cases import (
 from jaxcast import ScaledFormat
 from jaxcast._backends.custom_call import format_struct
 from jaxcast._formats.formats import format_of
-from jaxcast._matmul import narrow_kernel
-from jaxcast._matmul.narrow_axes import Axes
+from jaxcast._matmul.product import FactorAxes
+from jaxcast._matmul.routes.frozen import kernel
 
 pytestmark = [pytest.mark.sweep, pytest.mark.once, pytest.mark.xdist_group("simulated products")]
 
@@ -35,8 +35,8 @@ def multiply(request, program):
     """Gives the results of (rows, weight, summed axis) cases."""
 
     def serialize(x, q, summed, threads):
-        axes = Axes((1,), (summed,), (), ())
-        sizes = narrow_kernel.plan(x.shape, q, axes, stacked=False).sizes
+        axes = FactorAxes(batch=(), kept=(1 - summed,), summed=(summed,))
+        sizes = kernel.plan(q, axes, len(x), stacked=False).sizes
         parts = q.data, q.scale, q.zero_point, q.tensor_scale, x
         arrays = [b"" if part is None else pack(np.asarray(part)) for part in parts]
         header = [n for part in parts[:2] for n in format_struct(format_of(part.dtype)).values()]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import scaled_model
-from helpers import normal
+from helpers import assert_same, normal
 from jax import lax
 
-from jaxcast import Recipe, ScaledFormat
+from jaxcast import Quantized, Recipe, ScaledFormat
 from jaxcast._matmul.operations import operation_of
 
 E4M3, FP4, KEY = "float8_e4m3fn", "float4_e2m1fn", np.uint32([1, 2])
@@ -106,8 +106,24 @@ class Case(NamedTuple):
     axes: tuple
     rest: tuple = ()
 
-    def arrays(self):
-        return [coarse(*shape, seed=i) for i, shape in enumerate(self.shapes)]
+    def arrays(self, padding=0):
+        """A ragged dot has rows that are in no group. `padding` fills those."""
+        x, w, g = (coarse(*shape, seed=i) for i, shape in enumerate(self.shapes))
+        for sizes in self.rest:
+            for array, (rows, _) in ((x, self.axes[0]), (g, self.axes[2])):
+                np.moveaxis(array, rows, 0)[sizes.sum() :] = padding
+        return [x, w, g]
+
+    def products(self, function, prepare=lambda *arrays: arrays):
+        """The three products of `prepare(x, w, g)`, on which no padding may have any effect."""
+        step = jax.jit(lambda *arrays: products(function, *arrays))
+        got = step(*prepare(*self.arrays()))
+        for padding in (1e6, np.inf, np.nan) if self.rest else ():
+            padded = step(*prepare(*self.arrays(padding)))
+            for a, b in zip(padded, got, strict=True):
+                if not isinstance(a, Quantized):
+                    assert_same(a, b)
+        return got
 
     def operation(self):
         x, w, _ = self.arrays()

@@ -136,6 +136,22 @@ def test_quantized_weights(format, recipe):
     assert not d_q.scale.astype("float32").any()
 
 
+def test_quantized_weights_have_derivatives_in_both_directions():
+    x, w, _ = operands(3, 8, 4)
+    stack = quantize(w, ROWS, axis=1)
+
+    def derivatives(dot, x, stack):
+        def each(x):
+            return jnp.sin(jax.vmap(dot, (None, 0))(x, stack) / 9).sum()
+
+        linear = jax.linear_transpose(jax.linearize(lambda x: dot(x, stack[0]), x)[1], x)
+        return jax.jacfwd(each)(x), jax.grad(each)(x), jax.hessian(each)(x), *linear(x[:, :4])
+
+    run = jax.jit(derivatives, static_argnums=0)
+    got = run(lambda x, q: dot_general(x, q, MATRIX), x[0], stack)
+    assert_close(got, run(jnp.matmul, x[0], dequantize(stack)))
+
+
 def test_a_float16_gradient_through_quantized_weights():
     q = quantize(jnp.full((8, 256), 2**-6), ROWS, axis=0)
     x, g = jnp.ones((1, 8), "float16"), jnp.full((1, 256), 2**-13, "float16")
@@ -251,6 +267,13 @@ def test_all_three_products_have_the_precision():
     text = jax.jit(functools.partial(products, dot)).lower(*operands(2, 3, 4)).as_text()
     assert text.count("precision = [HIGH, HIGH]") == 3
 
+    def in_a_block(x, w):
+        with jax.default_matmul_precision("high"):
+            return dot_general(x, w, STACK, recipe=Recipe(FP4, None, None))
+
+    text = jax.jit(functools.partial(products, in_a_block)).lower(*operands(2, 3, 4)).as_text()
+    assert text.count("precision = [HIGH, HIGH]") == 3
+
 
 def test_flax_linen():
     nn = pytest.importorskip("flax.linen")
@@ -284,6 +307,26 @@ def test_round_gradient():
     assert_same(got, fake_quantize(g, ROWS, key=jax.random.key(0), scale=0.1, **noisy))
 
 
+def test_round_gradient_hides_no_overflow():
+    g, keep = (
+        np.float32([[np.inf, 1], [-np.inf, 1], [np.nan, 1], [1e9, 1]]),
+        {"overflow": "saturate"},
+    )
+    formats = ["float16", "float8_e5m2", E4M3, FP4, "int8", "mxfp4", ROWS]
+    cases = [(it, {}) for it in formats] + [(ROWS, {"scale": 1.0})]
+    cases += [("float16", keep | {"nan": 0.0}), (ROWS, keep | {"scale": 1.0}), (FP4, {"nan": 0.0})]
+
+    def pulled(g, format, options):
+        return jax.vjp(lambda x: round_gradient(x, format, **options), g)[1](g)[0][:, 0]
+
+    *kept, half, scaled, told = jax.jit(lambda g: [pulled(g, *case) for case in cases])(g)
+    assert np.isfinite(kept).tolist() == [[False, False, False, True]] * len(kept)
+    np.testing.assert_array_equal(kept[0], [np.inf, -np.inf, np.nan, 65504])
+    np.testing.assert_array_equal(half, [65504, -65504, 0, 65504])
+    np.testing.assert_array_equal(scaled, [127, -128, 0, 127])
+    np.testing.assert_array_equal(told, [np.inf, -np.inf, 0, 6])
+
+
 X = jnp.ones((2, 2))
 FP8_DOT = functools.partial(dot_general, rhs=X, dimension_numbers=MATRIX, recipe="fp8")
 
@@ -299,6 +342,7 @@ FP8_DOT = functools.partial(dot_general, rhs=X, dimension_numbers=MATRIX, recipe
         (lambda: jax.jit(jax.jacfwd(FP8_DOT))(X), "forward-mode"),
         (lambda: jax.jvp(lambda x: round_gradient(x, FP4), [X], [X]), "no forward-mode"),
         (lambda: round_gradient(X, FP4, rounding="stochastic"), "pass key="),
+        (lambda: round_gradient(X, ROWS, overflow="wrap"), "Unknown overflow"),
         (lambda: Recipe("mxfp8", None, None), "mxfp8_e4m3"),
         (lambda: Recipe("bf16", None, None), "write 'bfloat16'"),
         (lambda: Recipe(ROWS, None, None, scale_rounding="even"), "Unknown scale_rounding"),

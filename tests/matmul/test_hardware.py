@@ -24,22 +24,8 @@ from product_model import (
 )
 
 from jaxcast import Recipe, ScaledFormat, _compat, dequantize, dot_general, quantize
-from jaxcast._matmul import targets
 
 SEQUENCES = ((2,), (0,)), ((), ())
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """Gives a function that lowers products as for a GPU. The casts stay the CPU's."""
-
-    def pretend(**facts):
-        target = targets.Target("cuda", **facts)
-        monkeypatch.setattr(targets, "Target", lambda *_: target)
-        jax.clear_caches()
-
-    yield pretend
-    jax.clear_caches()
 
 
 def dot_types(function, *arrays):
@@ -87,6 +73,24 @@ def test_unlike_factors_meet_in_a_dtype_that_holds_both(formats, dtypes, common,
     dot = jax.jit(lambda x, w: dot_general(x, w, STACK, None, "float32", recipe=recipe))
     assert re.search(rf"dot_general.*x{common}>, tensor<[\dx]*{common}>", dot.lower(x, w).as_text())
     assert_close([dot(x, w)], modelled(recipe, x, w, g)[:1])
+
+
+def lowered_for_cuda(function, *arrays):
+    """As on a machine with no GPU, and perhaps no plugin."""
+    return jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(("precision", "forward"), [("default", "DEFAULT"), ("highest", "HIGHEST")])
+def test_only_a_forward_product_may_have_fast_accumulation(precision, forward):
+    dot = lambda x, w: dot_general(x, w, MATRIX, precision, recipe="fp8")  # noqa: E731
+    text = lowered_for_cuda(functools.partial(products, dot), *operands(2, 3, 4, ()))
+    found = re.findall(r"dot_general.*precision = \[(\w+).*xf8E.*xf8E", text)
+    assert found == [forward, "HIGHEST", "HIGHEST"]
+
+
+def test_a_block_scaled_product_lowers_for_cuda_with_no_gpu():
+    dot = lambda x, w: dot_general(x, w, MATRIX, recipe="mxfp8")  # noqa: E731
+    assert "dot_general" in lowered_for_cuda(dot, *operands(2, 32, 4, ())[:2])
 
 
 def test_int8_sums_that_int32_cannot_hold(as_on_a_gpu):
@@ -206,6 +210,17 @@ def test_scales_fuse_into_the_products_on_an_h100(name, cuda_plugin):
     # The older XLA fuses nothing after a product of int8, so it stores one product's sums.
     sums = 16 if name == "int8" and jax.__version_info__ < (0, 12, 1) else 0
     assert h100.cost(layer(name, SEQUENCES), *shapes).temporary_bytes < (8 + sums) * 2**20
+
+
+def test_the_backward_products_have_no_fast_accumulation_on_an_h100(cuda_plugin):
+    """Its instructions for fp8 have fast accumulation, and XLA's kernels add up nothing beside."""
+    import h100
+
+    tiles = "block_m: 128 block_n: 128 block_k: 64 num_stages: 2 num_warps: 4 num_ctas: 1"
+    shapes = bfloat16(*[(2048, 2048)] * 3)
+    ptx = h100.compiled(layer("fp8"), *shapes, xla_gpu_override_gemm_autotuner=tiles).dump(".ptx")
+    kernels = (re.findall(r"mma\S*\.f32\.(\w+\.\w+)", it) for it in "".join(ptx).split(".entry "))
+    assert sorted(it[0] for it in kernels if it) == ["bf16.bf16", "bf16.bf16", "e4m3.e4m3"]
 
 
 def dot_operands(compiled):

@@ -18,7 +18,7 @@ from product_model import (
     rounded,
 )
 
-from jaxcast import Recipe, ScaledFormat, dequantize, quantize
+from jaxcast import Recipe, ScaledFormat, dequantize, quantize, simulate
 from jaxcast._matmul.layer import under_recipe
 from jaxcast._matmul.operations import operation_of
 
@@ -53,7 +53,7 @@ def rounder(recipe, weight=1):
 )
 def test_three_products(name, recipe, weight):
     case = CASES[name]
-    got = jitted_products(layer(case, recipe, weight), *case.arrays())
+    got = case.products(layer(case, recipe, weight))
     assert_close(got, case.modelled(rounder(recipe, weight), *case.arrays()))
 
 
@@ -69,15 +69,13 @@ def test_a_convolution_is_mixed_along_its_batch():
 @pytest.mark.parametrize("name", ["dot", "grouped", "grouped by batch"])
 def test_mixing_cancels(name, weight):
     case, recipe = CASES[name], Recipe(None, None, None, hadamard=True)
-    got = jitted_products(layer(case, recipe, weight), *case.arrays())
+    got = case.products(layer(case, recipe, weight))
     assert_close(got, case.modelled(rounder(recipe), *case.arrays()))
 
 
 def test_a_ragged_dot_is_not_mixed():
     case, recipe = CASES["ragged"], Recipe(E4M3, None, E4M3, hadamard=True)
-    x, w, g = case.arrays()
-    got = jitted_products(layer(case, recipe), x, w, g)
-    assert_close(got, case.modelled(rounder(recipe), x, w, g))
+    assert_close(case.products(layer(case, recipe)), case.modelled(rounder(recipe), *case.arrays()))
 
 
 @pytest.mark.parametrize("weight", [0, 1])
@@ -94,6 +92,24 @@ def test_quantized_weights(name, weight):
     assert not gradients[weight].scale.any()
 
 
+def test_padding_sets_no_scale_beside_quantized_weights():
+    case, recipe = CASES["ragged"], Recipe(*[ScaledFormat(E4M3, scale="float8_e8m0fnu")] * 3)
+    x, w, g = case.arrays()
+    q = quantize(w, ROWS, axis=1)
+    got = case.products(layer(case, recipe), lambda x, _, g: (x, q, g))
+    model = rounder(dataclasses.replace(recipe, weights=None))
+    assert_close(got[:2], case.modelled(model, x, np.asarray(dequantize(q)), g)[:2])
+
+
+def test_each_of_a_batch_of_ragged_dots_has_its_own_padding():
+    sizes, x, w = np.int32([[1, 1], [0, 3]]), np.ones((4, 2, 8), "f4"), np.ones((2, 2, 8, 3), "f4")
+    x[2:, 0] = x[3:, 1] = np.nan
+    numbers = lax.RaggedDotDimensionNumbers((((2,), (2,)), ((1,), (1,))), [0], [0])
+    function = lambda w, x: lax.ragged_dot_general(x, w, sizes, numbers)  # noqa: E731
+    got = simulate(function, Recipe(ScaledFormat(E4M3, scale="float8_e8m0fnu"), None, None))(w, x)
+    np.testing.assert_array_equal(got[..., 0], [[8, 8, 0, 0], [8, 8, 8, 0]])
+
+
 def test_a_ragged_dot_that_contracts_its_ragged_axis():
     ragged = CASES["ragged"]
     x, w, g = ragged.arrays()
@@ -101,8 +117,10 @@ def test_a_ragged_dot_that_contracts_its_ragged_axis():
     function = lambda x, g, sizes: lax.ragged_dot_general(x, g, sizes, numbers)  # noqa: E731
     ours = layer(ragged._replace(function=function, shapes=(x.shape, g.shape, w.shape)), BLOCKED)
     q = rounder(BLOCKED)
-    assert_close([ours(x, g)], [ragged.rhs_gradient(q(x, 0, 1, 0), q(g, 1, 1, 0))])
-    with pytest.raises(NotImplementedError, match="in jaxcast as in JAX"):
+    assert_close(
+        [ours(*ragged.arrays(np.nan)[::2])], [ragged.rhs_gradient(q(x, 0, 1, 0), q(g, 1, 1, 0))]
+    )
+    with pytest.raises(NotImplementedError, match="RAGGED_CONTRACTING"):
         jax.grad(lambda x: ours(x, g).sum())(x)
 
 

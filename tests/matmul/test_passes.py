@@ -29,17 +29,18 @@ def test_autocast_in_bfloat16(name):
 def test_autocast_in_float16(name):
     """The activations are past float16's range, and the cotangent is below it."""
     case = CASES[name]
-    arrays = [
-        x * np.float32(size) for x, size in zip(case.arrays(), (1e5, 0.3, 1e-12), strict=True)
-    ]
-    got = jitted_products(transformed(case, autocast, "float16"), *arrays)
-    assert_close(got, case.modelled(in_scaled_float16, *arrays), 1e-6)
+
+    def extreme(*arrays):
+        return [x * np.float32(size) for x, size in zip(arrays, (1e5, 0.3, 1e-12), strict=True)]
+
+    got = case.products(transformed(case, autocast, "float16"), extreme)
+    assert_close(got, case.modelled(in_scaled_float16, *extreme(*case.arrays())), 1e-6)
     assert {x.dtype.name for x in got} == {"float32"}
 
 
 @pytest.mark.parametrize("name", ["ragged, transposed", "transposed, in an odd layout", "grouped"])
 def test_simulate(name):
     case, formats = CASES[name], ("bfloat16", E4M3, "float8_e5m2")
-    got = jitted_products(transformed(case, simulate, Recipe(*formats)), *case.arrays())
+    got = case.products(transformed(case, simulate, Recipe(*formats)))
     want = case.modelled(lambda x, part, *_: rounded(x, formats[part], None), *case.arrays())
     assert_close(got, want)

@@ -25,6 +25,7 @@ from product_model import (
 )
 
 from jaxcast import Recipe, ScaledFormat, dequantize, dot_general, quantize
+from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.half import in_float16
 from jaxcast._matmul.layer import under_recipe
 from jaxcast._matmul.recipes import NAMED
@@ -181,7 +182,7 @@ def test_a_scan_keeps_one_copy_of_a_frozen_stack(way):
 
     def model(x, stack):
         def step(x, i):
-            return under_recipe(operation, None, [x, stack], weight=1, key=None, index=i), None
+            return under_recipe(operation, None, [x, Frozen(stack, i)], weight=1, key=None), None
 
         return lax.scan(step, x, jnp.arange(3))[0]
 

@@ -1,5 +1,6 @@
 """`dequantizing(fn)` equals `fn` on the dequantized weights, and keeps them narrow."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 from helpers import NAMES, cpu_mesh, normal
 from jax import lax
+from narrow_cases import float32_products  # noqa: F401
 
 import jaxcast
 from jaxcast import ScaledFormat, dequantizing, quantize
 from jaxcast._jaxprs.nodes import Body
-from jaxcast._passes.dequantize.narrow import Narrow
+from jaxcast._passes.dequantize.view import View
 
 X, TOKENS = jnp.asarray(normal(3, 32)), np.int32([[1, 7, 0]])
 FORMATS = {
@@ -32,8 +34,8 @@ def stack(format="nvfp4"):
 @pytest.fixture
 def widened(monkeypatch):
     """The shape of each `Quantized` that the pass dequantizes outside a product."""
-    shapes, array = [], Narrow.array
-    monkeypatch.setattr(Narrow, "array", lambda self: shapes.append(self.shape) or array(self))
+    shapes, array = [], View.array
+    monkeypatch.setattr(View, "array", lambda self: shapes.append(self.shape) or array(self))
     return shapes
 
 
@@ -149,7 +151,7 @@ def test_a_loop_that_looks_up_rows_does_not_widen_the_table(format):
     assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10
 
 
-def test_casts_and_16_bit_models(widened):
+def test_casts_and_autocast(widened):
     def function(w, x):
         return x.astype("bfloat16") @ w[0].astype("bfloat16").T
 
@@ -157,6 +159,64 @@ def test_casts_and_16_bit_models(widened):
     assert_as_dense(jaxcast.autocast(lambda w, x: layer(x, w[0])), stack(), X, tolerance=2e-2)
     assert widened == []
     assert_as_dense(lambda w: w.astype("bfloat16").astype("float16"), stack(), tolerance=0)
+
+
+def test_a_cast_still_rounds(widened):
+    q = quantize(jnp.full((4, 1), 1.003), FORMATS["int8"], axis=0)
+    halved = dataclasses.replace(q, dtype="bfloat16")
+
+    def function(w, halved, x):
+        short, sizes = w.astype("bfloat16"), np.int32([len(x)])
+        return [
+            x @ short.astype("float32"),
+            jnp.dot(x.astype("bfloat16"), short, preferred_element_type="float32"),
+            lax.ragged_dot(x, short.astype("float32")[None], sizes),
+            x @ halved,
+            x @ halved.astype("float32"),
+            4 * jax.grad(lambda x: (x @ short.astype("float32")).sum())(x)[:, :1],
+        ]
+
+    assert (np.float32(dequantizing(function)(q, halved, jnp.ones((1, 4)))) == 4).all()
+    assert widened == []
+
+
+@pytest.mark.parametrize(
+    ("format", "own", "casts", "result", "want"),
+    [
+        ("nvfp4", "float32", ["float32"], "float32", []),
+        ("nvfp4", "bfloat16", [], "bfloat16", []),
+        ("nvfp4", "bfloat16", ["float32"], "float32", ["bfloat16"]),
+        ("nvfp4", "float32", ["bfloat16", "float32"], "bfloat16", ["float32", "bfloat16"]),
+        ("mxfp4", "float32", ["bfloat16"], "float32", []),
+        ("mxfp4", "float32", ["float16"], "float32", ["float32", "float16"]),
+    ],
+)
+def test_only_roundings_that_matter_keep_a_product_from_the_kernel(
+    format, own, casts, result, want
+):
+    q = jax.eval_shape(lambda: quantize(jnp.ones(32, own), format))
+    view = dataclasses.replace(View.of(q), casts=tuple(map(np.dtype, casts)))
+    assert [dtype.name for dtype in view.roundings(np.dtype(result))] == want
+
+
+def test_a_broadcast_or_a_reshape_that_transposes(widened):
+    def function(w, x):
+        moved = lax.broadcast_in_dim(w[0], (1, 32, 32), (2, 1)), lax.reshape(w[1], (32, 32), (1, 0))
+        return [x @ it for it in moved]
+
+    assert_as_dense(function, stack(), X)
+    assert widened == []
+
+
+def test_forward_mode(widened):
+    def function(w, x):
+        return [NARROW_ROUTES[name](w, x) for name in ("scan", "on the left", "ragged")]
+
+    def pushed(function):
+        return lambda w, x: jax.jvp(lambda x: function(w, x), [x], [x[::-1]])
+
+    assert_as_dense(function, stack("int8"), X, transform=pushed)
+    assert widened == []
 
 
 def lora(adapters, w, x, remat):

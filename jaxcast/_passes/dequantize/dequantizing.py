@@ -17,10 +17,11 @@ from jaxcast._interp.rewriter.passes import as_array, as_arrays
 from jaxcast._interp.sites import Site, site_of, source_of
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import PAIRWISE, Kind
+from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.layer import under_recipe
 from jaxcast._matmul.operations import Operation, operation_of
-from jaxcast._passes.dequantize.narrow import Narrow
-from jaxcast._passes.dequantize.narrow_moves import kept_narrow
+from jaxcast._passes.dequantize.view import View
+from jaxcast._passes.dequantize.view_moves import kept_narrow
 from jaxcast._passes.simulate.recipes import (
     KeyedPass,
     Recipes,
@@ -73,7 +74,7 @@ def _explain(error: Exception) -> None:
 
 
 class _Dequantize(KeyedPass):
-    """It plans nothing: the rewriter brings it each node that has a narrow operand."""
+    """It plans nothing: the rewriter brings it each node that has a `View` as an operand."""
 
     def __init__(self, inputs: list[Input], recipes: Recipes | None) -> None:
         self._recipes = recipes
@@ -116,24 +117,16 @@ class _Dequantize(KeyedPass):
         return bool(site.weight) and recipe_at(self._recipes, site) is not None
 
     def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
-        inputs = [
-            Narrow.of(lax.stop_gradient(x)) if isinstance(x, Quantized) else x for x in inputs
-        ]
+        inputs = [View.of(lax.stop_gradient(x)) if isinstance(x, Quantized) else x for x in inputs]
         return super().start(constants, inputs, extra)
 
     def rewrite(self, node: Node, operands: list[Any], state: Any) -> tuple[list[Any], Any]:
-        if not node.is_own and product_of(node) and (found := _narrow_product(node, operands)):
+        if not node.is_own and product_of(node) and (found := _frozen_product(node, operands)):
             return self._multiply(node, *found, state)
         return kept_narrow(node, operands) or node.bind(_widened_late(node, operands)), state
 
     def _multiply(
-        self,
-        node: Node,
-        operation: Operation,
-        operands: list[Any],
-        side: int,
-        index: Any,
-        state: Any,
+        self, node: Node, operation: Operation, operands: list[Any], side: int, state: Any
     ) -> tuple[list[Any], Any]:
         recipe = None if self._recipes is None else recipe_at(self._recipes, self._site(node))
         if recipe is not None and node.is_backward:
@@ -142,8 +135,8 @@ class _Dequantize(KeyedPass):
         self._outcomes[node] = "takes its Quantized narrow" + (
             f", under {recipe}" if recipe else ""
         )
-        key, state = self.next_key(recipe, [operands[1 - side], operands[side].data], state)
-        return [under_recipe(operation, recipe, operands, weight=side, key=key, index=index)], state
+        key, state = self.next_key(recipe, [operands[1 - side], operands[side].stack.data], state)
+        return [under_recipe(operation, recipe, operands, weight=side, key=key)], state
 
     def finish(self, results: list[Any], state: Any) -> None:
         for node, outcome in self._outcomes.items() if is_logging() else ():
@@ -156,12 +149,10 @@ class _Dequantize(KeyedPass):
             )
 
 
-def _narrow_product(
-    node: Node, operands: list[Any]
-) -> tuple[Operation, list[Any], int, Any] | None:
-    """The operation, its operands with one `Quantized`, that one's place, and any index into it."""
-    narrow = [side for side in (1, 0) if isinstance(operands[side], Narrow)]
-    sides = [side for side in narrow if not operands[side].is_lookup] or narrow
+def _frozen_product(node: Node, operands: list[Any]) -> tuple[Operation, list[Any], int] | None:
+    """The operation, its operands of which one is `Frozen`, and that one's place."""
+    views = [side for side in (1, 0) if isinstance(operands[side], View)]
+    sides = [side for side in views if not operands[side].is_lookup] or views
     if not all(is_real_float(aval.dtype) for aval in node.operand_types[:2]):
         return None
     side, view = sides[0], operands[sides[0]]
@@ -176,10 +167,11 @@ def _narrow_product(
     if q is None or operation is None:
         return None
     q = dataclasses.replace(q, dtype=node.operand_types[side].dtype)
-    return operation, [q if i == side else as_array(x) for i, x in enumerate(operands)], side, index
+    frozen = Frozen(q, index, view.roundings(node.result_types[0].dtype))
+    return operation, [frozen if i == side else as_array(x) for i, x in enumerate(operands)], side
 
 
-def _numbers_through(node: Node, view: Narrow, side: int) -> Any:
+def _numbers_through(node: Node, view: View, side: int) -> Any:
     """A dot's dimension numbers for what a transposed view shows, if its result stays the same."""
     if node.name != "dot_general" or set(view.axes) != set(range(len(view.shown_shape))):
         return None
@@ -194,8 +186,8 @@ def _numbers_through(node: Node, view: Narrow, side: int) -> Any:
 
 def _widened_late(node: Node, operands: list[Any]) -> list[Any]:
     """The barrier stops XLA from dequantizing before the other operands are ready."""
-    ready = [i for i, x in enumerate(operands) if isinstance(x, Narrow) or _is_large(x)]
-    if node.name not in PAIRWISE and not all(isinstance(operands[i], Narrow) for i in ready):
+    ready = [i for i, x in enumerate(operands) if isinstance(x, View) or _is_large(x)]
+    if node.name not in PAIRWISE and not all(isinstance(operands[i], View) for i in ready):
         held = lax.optimization_barrier({i: operands[i] for i in ready})
         operands = [held.get(i, x) for i, x in enumerate(operands)]
     return as_arrays(operands)

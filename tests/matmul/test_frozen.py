@@ -25,9 +25,9 @@ from narrow_cases import (
     weight_for,
 )
 
-from jaxcast import ScaledFormat, dequantize
+from jaxcast import ScaledFormat, dequantize, dot_general
 from jaxcast._backends import choice, libraries
-from jaxcast._matmul import narrow_kernel
+from jaxcast._matmul.routes.frozen import kernel as kernel_route
 
 CALL = f"custom_call @{libraries.PRODUCT_TARGET}("
 
@@ -109,6 +109,18 @@ def test_extremes(summed, rows):
         assert_product(run(x, q), x, values(q), matrix_numbers(summed))
 
 
+@pytest.mark.parametrize("platform", ["own", "gpu"])
+def test_every_route_makes_the_roundings_that_it_is_given(platform, request):
+    if platform == "gpu":
+        request.getfixturevalue("as_on_a_gpu")()
+    q, dtypes = drawn(BY_CHANNEL, (5, 8)), ("float32", "float16", "bfloat16")
+    want = functools.reduce(np.ndarray.astype, dtypes, values(q)).astype("f4")
+    rows = [np.eye(count, 8, dtype="f4") for count in (2, 9)]
+    results = jax.jit(lambda rows, q: [dot(x, q, roundings=dtypes) for x in rows])(rows, q)
+    for got, x in zip(results, rows, strict=True):
+        np.testing.assert_array_equal(got, x @ want.T)
+
+
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("rows", [2, 9])
 def test_rows_and_results_of_other_dtypes(rows):
@@ -165,7 +177,7 @@ def stacked(weights):
 @pytest.mark.parametrize("format", ["nvfp4", ScaledFormat("int4", zero_point=True)], ids=str)
 def test_vmap_and_stacks(format):
     weights = [drawn(format, (5, 33), seed=seed) for seed in range(3)]
-    stack, x, order = stacked(weights), normal(3, 2, 33), np.int32([2, -2, 0])
+    stack, x, order = stacked(weights), normal(3, 2, 33), np.int32([2, 1, 0])
     if stack.tensor_scale is not None:
         stack.tensor_scale[:] *= np.float32([1, 3, 5])
         weights = [jax.tree.map(lambda part, i=i: part[i], stack) for i in range(3)]
@@ -196,6 +208,8 @@ def test_rows_that_vmap_adds_count():
     q = drawn("mxfp4", (5, 32))
     assert takes_kernel(jax.vmap(dot, (0, None)), normal(4, 2, 32), q)
     assert not takes_kernel(jax.vmap(dot, (0, None)), normal(3, 3, 32), q)
+    rounded = jax.vmap(lambda x, q: dot_general(x, q, OUT_IN, recipe="mxfp8"), (0, None))
+    assert takes_kernel(rounded, normal(4, 2, 32), q)
 
 
 @pytest.mark.usefixtures("route")
@@ -314,11 +328,11 @@ def test_scales_after_a_batched_sum():
 
 @pytest.mark.usefixtures("kernel")
 def test_the_handler_refuses_sizes_that_do_not_fit(monkeypatch):
-    def too_wide(*args, plan=narrow_kernel.plan, **kwargs):
+    def too_wide(*args, plan=kernel_route.plan, **kwargs):
         call = plan(*args, **kwargs)
         call.sizes["width"] += 32
         return call
 
-    monkeypatch.setattr(narrow_kernel, "plan", too_wide)
+    monkeypatch.setattr(kernel_route, "plan", too_wide)
     with pytest.raises(jax.errors.JaxRuntimeError, match="rebuild it"):
         jax.jit(lambda x, q: dot(x, q))(normal(1, 32), drawn("mxfp4", (3, 32))).block_until_ready()

@@ -21,11 +21,11 @@ from jaxcast._formats.formats import format_of
 from jaxcast._interp.rewriter.passes import as_array, as_arrays
 from jaxcast._jaxprs.nodes import Node
 from jaxcast._jaxprs.primitives import IDENTITIES
-from jaxcast._passes.dequantize.narrow import Narrow, entries, indexable_rank
+from jaxcast._passes.dequantize.view import View, entries, indexable_rank
 from jaxcast._scaled import moves
 
 #: Gives the results of a node whose first operand is narrow, or None if they cannot stay narrow.
-_Move = Callable[[Node, Narrow, list[Any]], Sequence[Any]]
+_Move = Callable[[Node, View, list[Any]], Sequence[Any]]
 
 
 @own_code
@@ -33,14 +33,14 @@ def kept_narrow(node: Node, operands: list[Any]) -> list[Any] | None:
     """The node's results, if it can work on its first operand without dequantizing all of it."""
     first, *rest = operands
     move = _MOVES.get(node.name)
-    if move is None or not isinstance(first, Narrow) or not math.prod(first.shape):
+    if move is None or not isinstance(first, View) or not math.prod(first.shape):
         return None
     results = list(move(node, first, rest))
     return None if any(result is None for result in results) else results
 
 
-def _cast(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
-    """A product may round its weights to 16 bits, so it can take such a cast as read."""
+def _cast(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
+    """The view notes a cast to 16 bits or more, for whatever reads its values to apply."""
     result = node.result_types[0]
     if node.name == "convert_element_type":
         is_default = not result.weak_type and result.sharding == node.operand_types[0].sharding
@@ -52,28 +52,32 @@ def _cast(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
     return [dataclasses.replace(x, casts=(*x.casts, result.dtype))]
 
 
-def _on_the_elements(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+def _on_the_elements(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     q = x.copied()
     return [x.holding(q and dataclasses.replace(q, data=node.bind([q.data])[0]))]
 
 
-def _reshard(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+def _reshard(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     return [x.sharded_as(node.result_types[0].sharding)]
 
 
-def _transpose(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
-    return [dataclasses.replace(x, axes=tuple(x.axes[i] for i in node.params["permutation"]))]
+def _transpose(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
+    return [x.transposed(node.params["permutation"])]
 
 
-def _reshape(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
-    result = node.result_types[0]
+def _reshape(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
+    """`reshape` and `broadcast_in_dim` may also transpose their operand first."""
+    result, params = node.result_types[0], node.params
+    if node.name == "broadcast_in_dim":
+        x = x.transposed(np.argsort(params["broadcast_dimensions"]).tolist())
+    elif node.name == "reshape" and params["dimensions"] is not None:
+        x = x.transposed(params["dimensions"])
     repeats = result.size != math.prod(x.shape)
-    transposes = node.name == "reshape" and node.params["dimensions"] is not None
-    reshards = node.params.get("sharding") is not None and any(result.sharding.spec)
-    return [None if repeats or transposes or reshards else x.reshaped(result.shape)]
+    reshards = params.get("sharding") is not None and any(result.sharding.spec)
+    return [None if repeats or reshards else x.reshaped(result.shape)]
 
 
-def _part(x: Narrow, starts: Sequence[int], limits: Sequence[int], strides: Any = None) -> Any:
+def _part(x: View, starts: Sequence[int], limits: Sequence[int], strides: Any = None) -> Any:
     sizes = [
         len(range(*it)) for it in zip(starts, limits, strides or [1] * len(starts), strict=True)
     ]
@@ -83,12 +87,12 @@ def _part(x: Narrow, starts: Sequence[int], limits: Sequence[int], strides: Any 
     return x.holding(q and moves.sliced(q, starts, limits, strides))
 
 
-def _slice(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+def _slice(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     params = node.params
     return [_part(x, params["start_indices"], params["limit_indices"], params["strides"])]
 
 
-def _split(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+def _split(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     """Also `unstack`, whose parts have no such axis."""
     axis, results = node.params["axis"], []
     sizes = node.params.get("sizes", [1] * x.shape[axis])
@@ -106,7 +110,7 @@ def _count_indexed(sizes: Sequence[int], shape: Sequence[int]) -> int:
     return max((i + 1 for i in range(len(shape)) if sizes[i] != shape[i]), default=0)
 
 
-def _indexed(x: Narrow, index: Sequence[Array], shape: Sequence[int]) -> Narrow | None:
+def _indexed(x: View, index: Sequence[Array], shape: Sequence[int]) -> View | None:
     q = x.copied()
     if q is None or len(index) > indexable_rank(q):
         return None
@@ -119,7 +123,7 @@ def _clamped(index: Array, highest: int) -> Array:
     return jnp.clip(astype(index, np.int32, overflow="saturate"), 0, highest)
 
 
-def _dynamic_slice(node: Node, x: Narrow, starts: list[Any]) -> Sequence[Any]:
+def _dynamic_slice(node: Node, x: View, starts: list[Any]) -> Sequence[Any]:
     sizes = node.params["slice_sizes"]
     count = _count_indexed(sizes, x.shape)
     starts = [_clamped(starts[i], x.shape[i] - sizes[i]) for i in range(count)]
@@ -129,11 +133,11 @@ def _dynamic_slice(node: Node, x: Narrow, starts: list[Any]) -> Sequence[Any]:
     return [_as_lookup(_indexed(x, jnp.ix_(*ranges), sizes), sizes)]
 
 
-def _as_lookup(x: Narrow | None, slice_sizes: Sequence[int]) -> Narrow | None:
+def _as_lookup(x: View | None, slice_sizes: Sequence[int]) -> View | None:
     return x and dataclasses.replace(x, is_lookup=sum(size != 1 for size in slice_sizes) < 2)
 
 
-def _gather(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
+def _gather(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     """The gathers that `q[index]` can do: one entry of each leading axis, and all of the others."""
     (indices,), result = as_arrays(rest), node.result_types[0]
     numbers, sizes = node.params["dimension_numbers"], node.params["slice_sizes"]
@@ -146,7 +150,7 @@ def _gather(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
         return [_gathered(node, x, indices)]
 
     # Explicit sharding cannot say where each part's entries go, so the compiler decides that.
-    def gathered_wide(x: Narrow, indices: Array) -> Array:
+    def gathered_wide(x: View, indices: Array) -> Array:
         picked = _gathered(node, x, indices)
         if picked is None:
             return lax.gather(x.array(), indices, **node.params)
@@ -157,7 +161,7 @@ def _gather(node: Node, x: Narrow, rest: list[Any]) -> Sequence[Any]:
     return [automatic(x, indices)]
 
 
-def _gathered(node: Node, x: Narrow, indices: Array) -> Narrow | Array | None:
+def _gathered(node: Node, x: View, indices: Array) -> View | Array | None:
     params, result = node.params, node.result_types[0]
     axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
     index = [

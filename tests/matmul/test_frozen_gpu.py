@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from helpers import normal
 from narrow_cases import (
@@ -20,9 +19,6 @@ from narrow_cases import (
 )
 
 from jaxcast import ScaledFormat
-from jaxcast._matmul import narrow_stablehlo
-from jaxcast._matmul.narrow import narrow_dot
-from jaxcast._matmul.narrow_axes import Axes
 
 
 @pytest.mark.parametrize(
@@ -35,15 +31,14 @@ from jaxcast._matmul.narrow_axes import Axes
     ],
     ids=str,
 )
-def test_the_sum_that_a_gpu_takes(format, shape, summed, rows):
+def test_the_sum_that_a_gpu_takes(format, shape, summed, rows, as_on_a_gpu):
+    as_on_a_gpu()
     q, x, numbers = (
         drawn(format, shape, summed),
         normal(rows, shape[summed]),
         matrix_numbers(summed),
     )
-    axes, wide = Axes.checked(numbers, x.shape, shape), np.dtype("float32")
-    with jax.enable_x64(True):
-        got = jax.jit(lambda x, q: narrow_stablehlo.decoding_in_sum(x, q, axes, wide, "cuda"))(x, q)
+    got = jax.jit(lambda x, q: dot(x, q, numbers))(x, q)
     assert_product(got, x, values(q), numbers)
 
 
@@ -88,5 +83,5 @@ def test_h100_keeps_elements_narrow_when_scales_can_wait(element):
 
     q = drawn(ScaledFormat(element, -1), (4096, 4096))
     x = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16)
-    cost = h100.cost(lambda x, q: narrow_dot(x, q, OUT_IN, None, "bfloat16"), x, q)
+    cost = h100.cost(lambda x, q: dot(x, q, OUT_IN, "bfloat16", precision=None), x, q)
     assert cost.temporary_bytes < 4096 * 4096, cost

@@ -11,22 +11,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast._backends import custom_call, libraries
+from jaxcast._backends import choice, custom_call, libraries
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import optional
 from jaxcast._formats.formats import Float, Format, format_of
-from jaxcast._matmul.narrow_axes import Axes
+from jaxcast._matmul.product import FactorAxes, in_order
+from jaxcast._matmul.routes.job import Job
 from jaxcast._scaled.quantized import Quantized, blocks_in
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """How a product maps onto the kernel. Its axes are the weight's, less any stacking axis."""
 
-    axes: Axes
     batch_axes: list[int]  # that count the matrices
     output_axes: list[int]
     sizes: dict[str, int]  # `ProductShape` of csrc/cpu/sets.h
@@ -51,13 +50,13 @@ def _merged_block(lengths: Sequence[int], block: Sequence[int]) -> int | None:
     return size
 
 
-def plan(x_shape: tuple[int, ...], q: Quantized, axes: Axes, *, stacked: bool) -> Call | None:
-    """The call for this product, or None if the kernel cannot take it."""
+def plan(q: Quantized, axes: FactorAxes, rows: int, *, stacked: bool) -> KernelCall | None:
+    """The call for weights with these axes, or None if the kernel cannot take it."""
     if not _is_decoded(format_of(q.data.dtype)) or q.data.size == 0:
         return None
     block, skipped = blocks_in(q).block_shape(q.shape), int(stacked)
-    summed = [axis + skipped for axis in axes.weight_summed]
-    free = [axis + skipped for axis in axes.weight_free(q.ndim - skipped)]
+    summed = [axis + skipped for axis in axes.summed]
+    free = [axis + skipped for axis in axes.kept]
     tensor_rank = 0 if q.tensor_scale is None else q.tensor_scale.ndim
 
     def side(end: int, kind: list[int]) -> slice:
@@ -84,7 +83,7 @@ def plan(x_shape: tuple[int, ...], q: Quantized, axes: Axes, *, stacked: bool) -
         "block_height": _merged_block(q.shape[height], block[height]),
         "block_width": _merged_block(q.shape[width], block[width]),
         "batch": math.prod(q.shape[skipped : stack.stop]),
-        "rows": math.prod(x_shape[axis] for axis in axes.x_free(len(x_shape))),
+        "rows": rows,
         "sums_width": sums_width,
         "has_zero_points": q.zero_point is not None,
         "tensor_scale_matrices": 0
@@ -92,36 +91,44 @@ def plan(x_shape: tuple[int, ...], q: Quantized, axes: Axes, *, stacked: bool) -
         else math.prod(q.shape[tensor_rank : stack.stop]),
     }
     own_axes = [axis - skipped for axis in range(q.ndim)]
-    return Call(
-        axes, own_axes[skipped : stack.stop], own_axes[height if sums_width else width], sizes
-    )
+    outputs = own_axes[height if sums_width else width]
+    return KernelCall(own_axes[skipped : stack.stop], outputs, sizes)
 
 
-def multiply(call: Call, x: Array, q: Quantized, index: Array | None) -> Array:
-    """The product in float32."""
-    axes, sizes = call.axes, call.sizes
-    shape = q.shape if index is None else q.shape[1:]
+def _call(job: Job) -> KernelCall | None:
+    return plan(job.second.stack, job.axes[1], job.row_count, stacked=job.second.layer is not None)
 
-    # Name each axis of the result by the weight's axis, or as a row's.
-    row_names = [f"row {axis}" for axis in axes.x_free(x.ndim)]
-    x_names: dict[int, Any] = dict(zip(axes.x_free(x.ndim), row_names, strict=True))
-    x_names |= zip(
-        axes.x_batch + axes.x_summed, axes.weight_batch + axes.weight_summed, strict=True
-    )
-    lengths = dict(enumerate(shape)) | {name: x.shape[axis] for axis, name in x_names.items()}
 
-    # A free axis that counts matrices needs a copy of the rows for each.
-    wanted = [*call.batch_axes, *row_names, *sorted(axes.weight_summed)]
-    places = [wanted.index(x_names[axis]) for axis in range(x.ndim)]
-    rows = jnp.transpose(astype(x, np.float32), np.argsort(places).tolist())
-    rows = lax.broadcast_in_dim(rows, [lengths[name] for name in wanted], sorted(places))
+def suits(job: Job) -> bool:
+    """It decodes to float32, with no other rounding, and the compiler cannot split it."""
+    if job.product.sum_dtype != np.float32 or job.second.roundings or job.target.is_partitioned:
+        return False
+    return _call(job) is not None and choice.has_product_kernel(job.target.platform)
 
-    given = [*call.batch_axes, *row_names, *call.output_axes]
-    result_type = jax.ShapeDtypeStruct([lengths[name] for name in given], np.float32)
+
+def multiply(job: Job) -> Array:
+    product, q, (x_axes, axes), call = job.product, job.second.stack, job.axes, _call(job)
+    assert call is not None
+    x, sizes = astype(job.dense_rows(), np.float32), call.sizes
+    of_x, of_weights = map(product.destinations, product.factors)
+
+    # The kernel takes [matrices, rows, summed]. Name each of those axes by the weights' own, or as
+    # a row's. An axis of outputs that counts matrices needs a copy of the rows for each.
+    names: dict[int, Any] = {axis: f"row {axis}" for axis in x_axes.kept}
+    wanted = [*call.batch_axes, *names.values(), *sorted(axes.summed)]
+    names |= zip(x_axes.batch + x_axes.summed, axes.batch + axes.summed, strict=True)
+    lengths = dict(enumerate(product.shapes[product.factors[1]]))
+    lengths |= {name: x.shape[axis] for axis, name in names.items()}
+    places = [wanted.index(names[axis]) for axis in range(x.ndim)]
+    rows = lax.broadcast_in_dim(in_order(x, places), [lengths[it] for it in wanted], sorted(places))
+
+    order = [of_weights[axis] for axis in call.batch_axes] + [of_x[axis] for axis in x_axes.kept]
+    order += [of_weights[axis] for axis in call.output_axes]
+    shape = [product.shapes[product.wanted][axis] for axis in order]
     rest = [*optional(q.zero_point), *optional(q.tensor_scale)]
     if sizes["batch"] < sizes["matrices"]:
-        rest.append(index)
-    result = jax.ffi.ffi_call(libraries.PRODUCT_TARGET, result_type)(
+        rest.append(astype(job.second.layer, np.int32))
+    result = jax.ffi.ffi_call(libraries.PRODUCT_TARGET, jax.ShapeDtypeStruct(shape, np.float32))(
         rows,
         q.data,
         q.scale,
@@ -130,8 +137,7 @@ def multiply(call: Call, x: Array, q: Quantized, index: Array | None) -> Array:
         scale=_struct(custom_call.format_struct(format_of(q.scale.dtype))),
         shape=_struct(sizes),
     )
-    order = axes.of_result([x_names[axis] for axis in range(x.ndim)], range(len(shape)))
-    return jnp.transpose(result, [given.index(name) for name in order])
+    return astype(in_order(result, order), product.dtype)
 
 
 def _struct(members: dict[str, int]) -> dict[str, Any]:

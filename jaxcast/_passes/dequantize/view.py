@@ -12,7 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast._cast.astype import astype
+from jaxcast._formats.formats import BFLOAT16, format_of, holds
 from jaxcast._formats.parser import parse_scaled
+from jaxcast._formats.scaled import element_of, has_power_scales
 from jaxcast._interp.rewriter.passes import Carried
 from jaxcast._jax import jaxprs
 from jaxcast._scaled import moves
@@ -39,7 +41,7 @@ def _static(**options: Any) -> Any:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Narrow(Carried):
+class View(Carried):
     """A view of `whole`. XLA copies 4-bit data slowly, so a product reads through the view."""
 
     whole: Quantized
@@ -53,8 +55,8 @@ class Narrow(Carried):
     is_lookup: bool = _static(default=False)
 
     @staticmethod
-    def of(q: Quantized) -> Narrow:
-        return Narrow(q, None, tuple(range(q.ndim)))
+    def of(q: Quantized) -> View:
+        return View(q, None, tuple(range(q.ndim)))
 
     @property
     def shown_shape(self) -> tuple[int, ...]:
@@ -65,11 +67,28 @@ class Narrow(Carried):
     def shape(self) -> tuple[int, ...]:
         return tuple(1 if axis is None else self.shown_shape[axis] for axis in self.axes)
 
-    def holding(self, q: Quantized | None) -> Narrow | None:
+    def transposed(self, permutation: Sequence[int]) -> View:
+        return dataclasses.replace(self, axes=tuple(self.axes[i] for i in permutation))
+
+    def roundings(self, result_dtype: Any) -> tuple[np.dtype[Any], ...]:
+        """The dtypes that a product must round the exact values to, for a result of this dtype."""
+        q, dtypes = self.whole, [self.whole.dtype]
+        for dtype in self.casts:
+            if not holds(format_of(dtype), format_of(dtypes[-1])):
+                dtypes.append(dtype)
+        # Rounding to the weights' own dtype is no more than the rounding of sums of that dtype.
+        is_negligible = len(dtypes) == 1 and holds(format_of(q.dtype), format_of(result_dtype))
+        # bfloat16 holds an MX format's values.
+        format = parse_scaled(q.format)
+        is_short = has_power_scales(format) and element_of(format).precision <= BFLOAT16.precision
+        is_exact = is_short and all(holds(format_of(dtype), BFLOAT16) for dtype in dtypes)
+        return () if is_negligible or is_exact else tuple(dtypes)
+
+    def holding(self, q: Quantized | None) -> View | None:
         """The same casts, of other data."""
         if q is None:
             return None
-        return dataclasses.replace(Narrow.of(q), casts=self.casts, is_lookup=self.is_lookup)
+        return dataclasses.replace(View.of(q), casts=self.casts, is_lookup=self.is_lookup)
 
     def _shown(self) -> tuple[Quantized, list[int]]:
         """What the view shows, and the order of its axes. Those that are not shown have size 1."""
@@ -92,7 +111,7 @@ class Narrow(Carried):
             x = astype(x, dtype)
         return x
 
-    def at(self, index: Array) -> Narrow | None:
+    def at(self, index: Array) -> View | None:
         """One entry of the first axis, with no copy if that is the first axis of `whole` too."""
         if self.index is None and self.axes[0] == 0 and indexable_rank(self.whole):
             axes = tuple(None if axis is None else axis - 1 for axis in self.axes[1:])
@@ -100,7 +119,7 @@ class Narrow(Carried):
         copy = self.holding(self.copied())
         return copy.at(index) if copy and indexable_rank(copy.whole) else None
 
-    def reshaped(self, shape: Sequence[int]) -> Narrow | None:
+    def reshaped(self, shape: Sequence[int]) -> View | None:
         long = [axis for axis, length in zip(self.axes, self.shape, strict=True) if length != 1]
         if [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
             supply = iter(long)
@@ -112,9 +131,9 @@ class Narrow(Carried):
     def row(self, index: Array) -> Any:
         return self.at(index) or lax.dynamic_index_in_dim(self.array(), index, keepdims=False)
 
-    def restacked(self, stacks: Sequence[Any], index: Array) -> Narrow | None:
+    def restacked(self, stacks: Sequence[Any], index: Array) -> View | None:
         """A gradient's forward loop hands its weights, perhaps transposed, to the backward one."""
-        wholes = (stack.whole for stack in stacks if isinstance(stack, Narrow))
+        wholes = (stack.whole for stack in stacks if isinstance(stack, View))
         if self.index is not index or not any(whole is self.whole for whole in wholes):
             return None
         axes = (None if axis is None else axis + 1 for axis in self.axes)

@@ -1,0 +1,115 @@
+"""MX and NVFP4 products on the block-scaled tensor cores of a B200, through `lax.scaled_dot`.
+
+It rounds each factor's original again, into elements and scales. XLA drops the unread `values`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcast import _compat
+from jaxcast._cast.astype import astype
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._matmul.factors import Frozen
+from jaxcast._matmul.product import MATRICES, FactorAxes, as_matrices, joined
+from jaxcast._matmul.rounding import Rounder
+from jaxcast._matmul.routes.job import Job
+from jaxcast._matmul.routes.scaling import times_both_on_a_gpu
+from jaxcast._scaled.quantized import Quantized, blocks_in
+
+_E4M3, _E5M2, _FLOAT4 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
+#: For each dtype of scale, the length of block and the elements that the tensor cores take.
+_HARDWARE = {"float8_e8m0fnu": (32, (_E4M3, _E5M2, _FLOAT4)), _E4M3: (16, (_FLOAT4,))}
+
+
+def _hardware_takes(element: Any, scale: str, length: int) -> bool:
+    block, elements = _HARDWARE.get(scale, (None, ()))
+    is_compiled = element != _FLOAT4 or _compat.SCALED_DOT_TAKES_FLOAT4
+    return length == block and element in elements and is_compiled
+
+
+def is_block_scaled(format: Any) -> bool:
+    """Whether the tensor cores take a factor that a recipe rounds to this format."""
+    if not isinstance(format, ScaledFormat) or format.block is None:
+        return False
+    length = format.block[-1] if isinstance(format.block, tuple) else format.block
+    return _hardware_takes(format.element, format.scale, length)
+
+
+def _scale_dtype(factor: Any, axes: FactorAxes) -> str | None:
+    """That of a factor that the tensor cores take, or None."""
+    if not isinstance(factor, Frozen):
+        return None if factor.rounder is None else factor.rounder.format.scale
+    q = jax.eval_shape(Frozen.weights, factor)
+    sizes = (1,) * q.ndim + blocks_in(q).sizes
+    blocked = {axis: size for axis, size in enumerate(sizes[-q.ndim :]) if size != 1}
+    if factor.roundings or len(axes.summed) != 1 or tuple(blocked) != axes.summed:
+        return None
+    is_taken = _hardware_takes(q.data.dtype.name, q.scale.dtype.name, *blocked.values())
+    is_one_array = q.tensor_scale is None or q.tensor_scale.ndim == 0
+    return q.scale.dtype.name if is_taken and is_one_array else None
+
+
+def suits(job: Job) -> bool:
+    product = job.product
+    if not (job.target.has_block_scaled_cores and product.is_dot):
+        return False
+    if not all(isinstance(n, int) and n > 0 for shape in product.shapes for n in shape):
+        return False
+    first, second = map(_scale_dtype, (job.first, job.second), job.axes)
+    return product.sum_dtype == np.float32 and first is not None and first == second
+
+
+def multiply(job: Job) -> Array:
+    data, scales, tensor_scales = zip(*map(_parts, (job.first, job.second), job.axes), strict=True)
+    total = lax.scaled_dot(
+        *data,
+        lhs_scale=scales[0],
+        rhs_scale=scales[1],
+        dimension_numbers=MATRICES,
+        preferred_element_type=np.float32,
+    )
+    total = times_both_on_a_gpu(total, *tensor_scales)
+    return job.product.from_matrices(astype(total, job.product.dtype))
+
+
+def _parts(factor: Any, axes: FactorAxes) -> tuple[Array, Array, Array]:
+    """The elements as [batch, kept, summed] in whole blocks, their scales, and the tensor scale."""
+    if isinstance(factor, Frozen):
+        q = factor.weights()
+        data, scale = as_matrices(q.data, axes), as_matrices(q.scale, axes)
+    else:  # The result's axes come in the order that each factor has them.
+        groups = [axes.batch, tuple(sorted(axes.kept)), axes.summed]
+        q, data, scale = _rounded(factor.rounder, factor.original, groups)
+    length, _ = _HARDWARE[scale.dtype.name]
+    padding = [(0, 0, 0), (0, 0, 0), (0, scale.shape[2] * length - data.shape[2], 0)]
+    data = lax.pad(data, data.dtype.type(0), padding)
+    return data, scale, jnp.float32(1) if q.tensor_scale is None else q.tensor_scale
+
+
+def _rounded(
+    rounder: Rounder, x: Array, groups: Sequence[tuple[int, ...]]
+) -> tuple[Quantized, Array, Array]:
+    """`x` quantized, and its elements and each row's scales as [batch, kept, summed]."""
+    batch, kept, summed = groups
+    # A cotangent's random bits depend on the order of its elements, so it is transposed afterwards.
+    is_transposed = min(summed, default=0) < min(kept, default=0)
+    if is_transposed:
+        q = rounder.quantized(joined(x, [batch, summed, kept]), FactorAxes((0,), (2,), (1,)))
+    else:
+        q = rounder.quantized(joined(x, groups), FactorAxes((0,), (1,), (2,)))
+    data, scale = (q.data.mT, q.scale.mT) if is_transposed else (q.data, q.scale)
+    assert isinstance(rounder.format, ScaledFormat)
+    across = rounder.format.block[:-1] if isinstance(rounder.format.block, tuple) else ()
+    for axis, size in zip((1, 0), reversed(across), strict=False):  # a tile's rows share its scale
+        rows = data.shape[axis]
+        scale = lax.slice_in_dim(
+            jnp.repeat(scale, rows if size < 0 else size, axis), 0, rows, 1, axis
+        )
+    return q, data, scale

@@ -1,0 +1,1 @@
+"""The routes of a product whose second factor is `Frozen`."""

@@ -1,0 +1,61 @@
+"""Weights with a scale for each channel, whose elements reach the hardware as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcast._cast.astype import astype
+from jaxcast._formats.parser import parse_scaled
+from jaxcast._matmul.factors import Factor, Frozen
+from jaxcast._matmul.operations import RESULT
+from jaxcast._matmul.routes.frozen.decoding import for_each_element
+from jaxcast._matmul.routes.job import Job
+from jaxcast._matmul.routes.scaling import FLOAT32_RANGE
+from jaxcast._scaled.elements import is_moderate
+from jaxcast._scaled.quantized import Quantized, blocks_in
+
+
+def _has_one_scale_along(frozen: Frozen, axes: Sequence[int]) -> bool:
+    q, format = frozen.stack, parse_scaled(frozen.stack.format)
+    counts = blocks_in(q).counts(q.shape)[0 if frozen.layer is None else 1 :]
+    is_plain = not (frozen.roundings or format.zero_point or format.tensor_scale)
+    return is_plain and is_moderate(format) and all(counts[axis] == 1 for axis in axes)
+
+
+def _scales(q: Quantized, spanned: Sequence[int]) -> Array:
+    shape = [1 if axis in spanned else length for axis, length in enumerate(q.shape)]
+    return jnp.broadcast_to(for_each_element(astype(q.scale, np.float32), q), shape)
+
+
+def scales_can_wait(job: Job) -> bool:
+    """Whether each sum has one scale."""
+    return _has_one_scale_along(job.second, job.axes[1].summed)
+
+
+def suits_narrow_rows(job: Job) -> bool:
+    """Whether both factors may reach the hardware narrow."""
+    return job.first.scale is not None and scales_can_wait(job)
+
+
+def scales_after(job: Job) -> Job:
+    q = job.second.weights()
+    return job._replace(second=Factor(q.data, _scales(q, job.axes[1].summed)))
+
+
+def suits_a_cotangent(job: Job) -> bool:
+    return job.product.wanted != RESULT and _has_one_scale_along(job.second, job.axes[1].kept)
+
+
+def scales_before(job: Job) -> Job:
+    """The backward product sums along the channels, so the cotangent takes their scales first."""
+    product, q, weight = job.product, job.second.weights(), job.product.factors[1]
+    scale = product.of(product.wanted, weight).placed(weight, _scales(q, job.axes[1].kept))
+    scaled = job.first.dense(product.sum_dtype) * astype(scale, product.sum_dtype)
+    # Float16 has not the range for a gradient that is yet to be multiplied by the elements.
+    if product.dtype.name in FLOAT32_RANGE:
+        scaled = astype(scaled, product.dtype)
+    return job._replace(first=Factor(scaled), second=Factor(q.data))

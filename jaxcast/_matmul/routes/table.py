@@ -1,0 +1,57 @@
+"""The one table that decides which way a product takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxcast._matmul.factors import Factor, Frozen
+from jaxcast._matmul.routes import block_scaled, sums
+from jaxcast._matmul.routes.frozen import by_channel, in_sum, kernel, widened
+from jaxcast._matmul.routes.job import Job
+
+
+class ProductRoute(NamedTuple):
+    #: Gives the product, or else a simpler job, for which the table is read again.
+    take: Callable[[Job], Array | Job]
+    #: What the second factor must be.
+    second: type
+    platforms: tuple[str, ...]
+    most_rows: int | None = None
+    #: What else it needs: of the formats, above all.
+    suits: Callable[[Job], bool] = lambda job: True
+
+    def fits(self, job: Job) -> bool:
+        if not isinstance(job.second, self.second) or job.target.platform not in self.platforms:
+            return False
+        rows, most = job.row_count, self.most_rows
+        return (most is None or (isinstance(rows, int) and 0 < rows <= most)) and self.suits(job)
+
+
+_CPU, _CUDA, _NOT_CPU, _ALL = ("cpu",), ("cuda",), ("cuda", "other"), ("cpu", "cuda", "other")
+#: Up to this many rows, a product costs what it takes to read the weights, so those stay narrow.
+_FEW, _ANY = 8, None
+
+#: A product takes the first route that fits it.
+ROUTES = (
+    ProductRoute(block_scaled.multiply, object, _CUDA, _ANY, block_scaled.suits),
+    ProductRoute(widened.as_a_factor, Frozen, _ALL, _ANY, lambda job: not job.product.is_dot),
+    ProductRoute(by_channel.scales_before, Frozen, _NOT_CPU, _ANY, by_channel.suits_a_cotangent),
+    ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.suits_narrow_rows),
+    ProductRoute(kernel.multiply, Frozen, _CPU, _FEW, kernel.suits),
+    ProductRoute(in_sum.multiply, Frozen, _ALL, _FEW),
+    ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.scales_can_wait),
+    ProductRoute(widened.multiply, Frozen, _ALL),
+    ProductRoute(sums.of_wide_floats, Factor, _CPU),
+    ProductRoute(sums.of_int8, Factor, _NOT_CPU, _ANY, sums.suits_int8),
+    ProductRoute(sums.of_float8, Factor, _NOT_CPU, _ANY, sums.suits_float8),
+    ProductRoute(sums.of_a_common_dtype, Factor, _NOT_CPU),
+)
+
+
+def computed(job: Job) -> Array:
+    """The job's product, in its own dtype."""
+    result = next(route for route in ROUTES if route.fits(job)).take(job)
+    return computed(result) if isinstance(result, Job) else result
