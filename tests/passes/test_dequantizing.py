@@ -208,6 +208,33 @@ def test_a_broadcast_or_a_reshape_that_transposes(widened):
     assert widened == []
 
 
+def test_a_weight_that_is_returned_untouched_stays_quantized():
+    split = jax.P(None, "a")
+    mapped = functools.partial(jax.shard_map, lambda w: w, mesh=cpu_mesh(), out_specs=split)
+
+    def step(w, x):
+        untouched = [
+            w,
+            jax.jit(lambda w, x: (w, x + 1))(w, x)[0],
+            jax.checkpoint(lambda w: w)(w),
+            lax.scan(lambda w, x: (w, layer(x, w[0])), w, x)[0],
+            lax.scan(lambda x, w: (layer(x, w), w), x, w)[1],
+            lax.while_loop(lambda it: it[1] < 3, lambda it: (it[0], it[1] + 1), (w, 0))[0],
+            lax.cond(x[0, 0] > 0, lambda: (w, x), lambda: (w, -x))[0],
+            mapped(in_specs=split)(w),
+        ]
+        last = lax.scan(lambda _, row: (row, None), w[0], w)[0]
+        touched = w.mT, last, lax.scan(lambda *_: (None, last), None, length=4)[1]
+        either = lax.cond(x[0, 0] > 9, lambda: w, lambda: w[::-1])
+        return untouched, (*touched, either, mapped(in_specs=jax.P())(w))
+
+    w = stack("int8")
+    untouched, touched = dequantizing(step)(w, X)
+    for q in untouched:
+        jax.tree.map(np.testing.assert_array_equal, q, w)
+    jax.tree.map(np.testing.assert_array_equal, touched, jax.jit(step)(jaxcast.dequantize(w), X)[1])
+
+
 def test_forward_mode(widened):
     def function(w, x):
         return [NARROW_ROUTES[name](w, x) for name in ("scan", "on the left", "ragged")]
@@ -265,6 +292,34 @@ def test_an_explicitly_sharded_embedding_widens_only_its_rows(widened):
         table = quantize(normal(128, 32), "nvfp4").to_device(jax.P("b"))
         assert_as_dense(function, table, jax.device_put(np.int32([1, 100]), jax.P("a")))
     assert set(widened) == {(2, 32)}
+
+
+@pytest.mark.parametrize("spec", [jax.P(None, "b"), jax.P("a", "b")], ids=str)
+def test_lookups_in_a_table_on_an_explicit_mesh(spec, widened):
+    def function(table, tokens):
+        rows = table.at[tokens].get(out_sharding=jax.P(), mode="fill", fill_value=1)
+        if spec[0] is None:  # JAX then needs no out_sharding
+            return rows, table[tokens], jnp.take(table, tokens, 0), table[3], table[tokens[0, 1]]
+        return rows, table.at[tokens[0]].get(out_sharding=jax.P(None, "a"))
+
+    table, squares = (quantize(normal(16, 32), FORMATS[it]) for it in ("zero points", "squares"))
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        assert_as_dense(function, table.to_device(spec), jax.device_put(TOKENS, jax.P()))
+        assert (16, 32) not in widened
+        assert_as_dense(function, squares.to_device(spec), jax.device_put(TOKENS, jax.P()))
+
+
+def test_moves_across_an_explicitly_sharded_axis():
+    def function(w, i):
+        return lax.broadcast_in_dim(w, (4, 32, 32, 1), (0, 2, 1)), lax.dynamic_slice(
+            w, [i] * 3, (4, 8, 32)
+        )
+
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        for spec in (jax.P("a"), jax.P(None, None, "a")):
+            w = stack("fp8").to_device(spec)
+            want = jax.make_jaxpr(function)(jaxcast.dequantize(w), 1).out_avals
+            assert jax.make_jaxpr(dequantizing(function))(w, 1).out_avals == want
 
 
 def test_a_weight_is_resharded_narrow(widened):

@@ -41,10 +41,6 @@ class Carried:
         """What to give back from a `shard_map`, or as one row of a `scan`'s result."""
         return self
 
-    def leaving_program(self) -> Any:
-        """What the caller gets, where this is one of the function's results."""
-        return self.array()
-
 
 def as_array(value: Any) -> Any:
     return value.array() if isinstance(value, Carried) else value

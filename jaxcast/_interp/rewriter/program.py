@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jaxcast._interp.rewriter import control, derivatives
-from jaxcast._interp.rewriter.passes import Carried, Pass
+from jaxcast._interp.rewriter.passes import Pass, as_arrays
 from jaxcast._interp.rewriter.rewriter import Rebuilder, Rewriter
 from jaxcast._jaxprs.nodes import Body
 from jaxcast._jaxprs.primitives import Kind
@@ -32,5 +32,4 @@ def rewrite(rule: Pass, jaxpr: Any, inputs: list[Any], extra: Any) -> tuple[list
     constants, inputs, state = rule.start(list(body.constants), inputs, extra)
     results, state = rewriter.run(body, inputs, state, constants)
     found = rule.finish(results, rewriter.on_this_mesh(state))
-    results = rule.deliver(results)
-    return [it.leaving_program() if isinstance(it, Carried) else it for it in results], found
+    return as_arrays(rule.deliver(results)), found

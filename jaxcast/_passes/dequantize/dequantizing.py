@@ -20,6 +20,7 @@ from jaxcast._jaxprs.primitives import PAIRWISE, Kind
 from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.layer import under_recipe
 from jaxcast._matmul.operations import Operation, operation_of
+from jaxcast._passes.dequantize.untouched import Untouched
 from jaxcast._passes.dequantize.view import View
 from jaxcast._passes.dequantize.view_moves import kept_narrow
 from jaxcast._passes.simulate.recipes import (
@@ -51,7 +52,8 @@ def dequantizing(
         key: For a recipe with stochastic gradients.
 
     Returns:
-        A function with the results of `fn`. It compiles as one under `jax.jit` does.
+        A function with the results of `fn`. A `Quantized` that `fn` returns untouched comes back
+        as it was. It compiles as one under `jax.jit` does.
 
     >>> layer = lambda params, x: x @ params["w"] + params["b"]
     >>> params = {"w": jnp.full((32, 2), 0.5), "b": jnp.ones(2)}
@@ -87,6 +89,8 @@ class _Dequantize(KeyedPass):
         self._outcomes: dict[Node, str] = {}
 
     def plan(self, body: Body, outer: Node | None) -> set[Node]:
+        if outer is None:
+            self._program = body
         if self._recipes is not None or is_logging():
             self._weights.follow(body, outer)
         if outer is None and is_logging():
@@ -117,6 +121,8 @@ class _Dequantize(KeyedPass):
         return bool(site.weight) and recipe_at(self._recipes, site) is not None
 
     def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
+        marks = [x if isinstance(x, Quantized) else None for x in inputs]
+        self._returned = Untouched().through(self._program, marks)
         inputs = [View.of(lax.stop_gradient(x)) if isinstance(x, Quantized) else x for x in inputs]
         return super().start(constants, inputs, extra)
 
@@ -137,6 +143,9 @@ class _Dequantize(KeyedPass):
         )
         key, state = self.next_key(recipe, [operands[1 - side], operands[side].stack.data], state)
         return [under_recipe(operation, recipe, operands, weight=side, key=key)], state
+
+    def deliver(self, results: list[Any]) -> list[Any]:
+        return [q or it for q, it in zip(self._returned, results, strict=True)]
 
     def finish(self, results: list[Any], state: Any) -> None:
         for node, outcome in self._outcomes.items() if is_logging() else ():

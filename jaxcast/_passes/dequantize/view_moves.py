@@ -67,14 +67,16 @@ def _transpose(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
 
 def _reshape(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     """`reshape` and `broadcast_in_dim` may also transpose their operand first."""
-    result, params = node.result_types[0], node.params
+    result, params, moved = node.result_types[0], node.params, x
     if node.name == "broadcast_in_dim":
-        x = x.transposed(np.argsort(params["broadcast_dimensions"]).tolist())
+        moved = x.transposed(np.argsort(params["broadcast_dimensions"]).tolist())
     elif node.name == "reshape" and params["dimensions"] is not None:
-        x = x.transposed(params["dimensions"])
+        moved = x.transposed(params["dimensions"])
     repeats = result.size != math.prod(x.shape)
-    reshards = params.get("sharding") is not None and any(result.sharding.spec)
-    return [None if repeats or reshards else x.reshaped(result.shape)]
+    # JAX does not transpose an explicit sharding with the values, so that reshards them too.
+    may_reshard = params.get("sharding") is not None or moved.axes != x.axes
+    reshards = may_reshard and any(result.sharding.spec)
+    return [None if repeats or reshards else moved.reshaped(result.shape)]
 
 
 def _part(x: View, starts: Sequence[int], limits: Sequence[int], strides: Any = None) -> Any:
@@ -129,6 +131,8 @@ def _dynamic_slice(node: Node, x: View, starts: list[Any]) -> Sequence[Any]:
     starts = [_clamped(starts[i], x.shape[i] - sizes[i]) for i in range(count)]
     if count == 1 and sizes[0] == 1 and (row := x.at(starts[0])):
         return [_as_lookup(row.reshaped(sizes), sizes)]
+    if any(tuple(node.operand_types[0].sharding.spec)[:count]):  # JAX cannot index such an axis
+        return [None]
     ranges = [start + jnp.arange(size) for start, size in zip(starts, sizes, strict=False)]
     return [_as_lookup(_indexed(x, jnp.ix_(*ranges), sizes), sizes)]
 
@@ -152,9 +156,10 @@ def _gather(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     # Explicit sharding cannot say where each part's entries go, so the compiler decides that.
     def gathered_wide(x: View, indices: Array) -> Array:
         picked = _gathered(node, x, indices)
-        if picked is None:
-            return lax.gather(x.array(), indices, **node.params)
-        return as_array(picked)
+        if picked is not None:
+            return as_array(picked)
+        params = {name: it for name, it in node.params.items() if name != "out_sharding"}
+        return lax.gather(x.array(), indices, **params)
 
     axes = result.sharding.mesh.explicit_axes
     automatic = jax.sharding.auto_axes(gathered_wide, axes=axes, out_sharding=result.sharding)
