@@ -39,15 +39,19 @@ template <class W>
 class IntegerSource {
  public:
   using Word = W;
-  explicit IntegerSource(const Format& f) : sign_bit_(f.sign_bit()), code_mask_(f.code_mask()) {}
+  explicit IntegerSource(const Format& f)
+      : sign_bit_(f.sign_bit()),
+        code_mask_(f.code_mask()),
+        last_code_(f.kind == Kind::kBool ? 1 : f.code_mask()) {}
 
   JAXCAST_INLINE Exact<Word> Decode(Word code) const {
+    code = Min(code, last_code_);  // any byte but zero holds True, which is 1
     const bool negative = (code & sign_bit_) != 0;
     return {Select<Word>(negative, -code & code_mask_, code), 0, negative, false, false};
   }
 
  private:
-  Word sign_bit_, code_mask_;
+  Word sign_bit_, code_mask_, last_code_;
 };
 
 template <class W>

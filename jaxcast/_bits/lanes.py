@@ -128,7 +128,8 @@ def load(x: Array, format: Format, platform: str = "other") -> Array:
             return _float4_code(x)
         return resize(view(x, integer_dtype(format.bits)), 8)
     if format == BOOL:
-        return select(x, 1, 0, np.uint8)  # a convert has been seen to extend True to -1
+        # Any byte but zero is True. XLA's select reads its last bit, and a convert may copy it.
+        return minimum(lax.convert_element_type(x, np.uint8), 1)
     widen = functools.partial(
         lax.convert_element_type, new_dtype=integer_dtype(max(format.bits, 8), format.signed)
     )
