@@ -37,14 +37,17 @@ def report(request: Request, source: np.dtype[Any], shape: tuple[int, ...], summ
     raise cast_error(source, target, count, value[0], index, request.label or "")
 
 
-def trace_check(request: Request, platform: str, data: Array, noise: Array | None) -> None:
+def trace_check(
+    request: Request, platform: str, shards: tuple[Any, ...], data: Array, noise: Array | None
+) -> None:
     """Adds the check to the program. Good data costs one reduction, and never calls the host.
 
-    Every device fails, or none. One that went on would wait for the others at its next collective.
+    Over the `shard_map` axes in `shards`, every device fails or none does. One that went on would
+    wait for the others at its next collective.
     """
     x = Operand(data, request.words_of)
     elements = functools.partial(Elements, request.measure, platform, data, noise)
-    callback, shards = functools.partial(report, request, x.dtype, x.shape), request.shards
+    callback = functools.partial(report, request, x.dtype, x.shape)
 
     def fail() -> None:
         # This starts from the operands again, so that nothing is stored for it.

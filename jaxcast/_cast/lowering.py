@@ -19,6 +19,7 @@ from jaxcast._formats.formats import Float, format_of
 from jaxcast._formats.modes import Cast
 from jaxcast._xla import scheduling
 from jaxcast._xla.eager import is_program_of
+from jaxcast._xla.partitioning import axes_whose_shards_all_get_here
 
 
 class _Plan(NamedTuple):
@@ -29,6 +30,7 @@ class _Plan(NamedTuple):
     native: bool = False
     partitioned: bool = False
     producer: Producer = "unknown"
+    shards: tuple[Any, ...] = ()  # for `raise`: the axes over which every shard makes this cast
 
 
 def lower_astype(ctx: _jax.Context, *operands: Any, **params: Any) -> Any:
@@ -48,6 +50,8 @@ def lower_astype(ctx: _jax.Context, *operands: Any, **params: Any) -> Any:
         )
         native = least is not None and math.prod(source.shape) >= least
         plan = _Plan(request, platform, native, partitioned, producers.producer(ctx, operands[0]))
+        if checks.can_fire(request.overflow, cast):
+            plan = plan._replace(shards=axes_whose_shards_all_get_here())
     return _jax.lower_function(functools.partial(_planned_p.bind, plan=plan), ctx, *operands)
 
 
@@ -94,7 +98,7 @@ def _body(plan: _Plan, data: Array, noise: Array | None = None) -> Array:
     request, source = plan.request, Operand(data, plan.request.words_of)
     x = source.value()
     if checks.can_fire(request.overflow, request.cast(x.dtype)):
-        checks.trace_check(request, plan.platform, data, noise)
+        checks.trace_check(request, plan.platform, plan.shards, data, noise)
     first, *second = (_cast_real(plan, part, noise) for part in parts(x))
     if request.dtype.kind == "c":
         return lax.complex(first, second[0] if second else lax.full_like(first, 0))

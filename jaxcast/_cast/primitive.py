@@ -12,14 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcast import _jax
-from jaxcast._cast import checks, lowering
+from jaxcast._cast import checks, inline, lowering
 from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import Operand, elements_type
 from jaxcast._cast.request import Request
 from jaxcast._cast.scope import own_code
-from jaxcast._formats.formats import Float, format_of
-from jaxcast._jax import call_stack, reduced
-from jaxcast._xla import bitcasts
+from jaxcast._jax import reduced
 
 
 def _abstract_eval(x: Any, *noise: Any, dtype: Any, words_of: Any = None, **_: Any) -> Any:
@@ -40,9 +38,7 @@ def _astype_impl(*operands: Array, **params: Any) -> Array:
         with jax.enable_x64(True):
             summary = _summarize_misfits(request, *operands)
         checks.report(request, x.dtype, x.shape, summary)
-        request = dataclasses.replace(
-            request, overflow="saturate_keep_inf", label=None, shards=None
-        )
+        request = dataclasses.replace(request, overflow="saturate_keep_inf", label=None)
     return _jax.run_compiled(astype_p, *operands, **request.params())
 
 
@@ -54,10 +50,6 @@ def _summarize_misfits(request: Request, data: Array, noise: Array | None = None
     if jax.typeof(data).sharding.mesh.explicit_axes:
         return jax.sharding.auto_axes(summarize, out_sharding=jax.P())(data, noise)
     return summarize(data, noise)
-
-
-def _is_inexact(dtype: np.dtype[Any]) -> bool:
-    return isinstance(format_of(dtype), Float)
 
 
 @own_code
@@ -80,52 +72,32 @@ def _cast_derivative(x: Array, dtype: np.dtype[Any], backend: Any, staged: bool 
 @own_code
 def apply(request: Request, *operands: Array) -> Array:
     """Binds the primitive, or under `backend="inline"` traces its body in place."""
-    if request.overflow == "raise":
-        shards = call_stack.axes_whose_shards_all_run_this()
-        request = dataclasses.replace(request, shards=shards or None)
     if request.backend != "inline":
         return astype_p.bind(*operands, **request.params())
     _abstract_eval(jax.typeof(operands[0]), **request.params())  # for its checks
-    cast = _differentiable if call_stack.can_use_custom_jvp() else _inline
-    return cast(request, *map(reduced.as_varying, operands))
-
-
-def _inline(request: Request, *operands: Array) -> Array:
-    size = operands[0].size
-    wide = request.words_of is not None or request.target.bits > 32
-    wide |= not isinstance(size, int) or size >= 2**32
-    # 64-bit types are on only where they are needed, since a TPU has none.
-    with jax.enable_x64(wide or _jax.x64_enabled()), bitcasts.for_a_kernel():
-        result = lowering.portable(request, *map(reduced.as_plain, operands))
-    result = lax.convert_element_type(result, request.dtype)  # This drops any weak type.
-    return reduced.like(result, operands[0])
+    return _inline(request, *map(reduced.as_varying, operands))
 
 
 def _jvp(request: Request, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
-    inline = request.backend == "inline"
-    result = apply(request, *primals) if inline else astype_p.bind(*primals, **request.params())
+    is_inline = request.backend == "inline"
+    result = apply(request, *primals) if is_inline else astype_p.bind(*primals, **request.params())
     tangent = tangents[0]
-    if isinstance(tangent, _jax.Zero) or not (
-        _is_inexact(primals[0].dtype) and _is_inexact(request.dtype)
-    ):
+    if isinstance(tangent, _jax.Zero) or not request.has_derivative(primals[0].dtype):
         return result, _jax.Zero(jax.typeof(result).to_tangent_aval())
     return result, _cast_derivative(tangent, request.dtype, request.backend, staged=True)
 
 
-_differentiable = jax.custom_jvp(_inline, nondiff_argnums=(0,))
-
-
-@_differentiable.defjvp
 def _inline_jvp(request: Request, primals: Any, tangents: Any) -> tuple[Array, Any]:
     result, tangent = _jvp(request, primals, tangents)
     return result, _jax.instantiate_zeros(tangent)
 
 
+_inline = inline.with_rule(_inline_jvp)
+
+
 def _transpose(cotangent: Any, x: Any, *noise: Any, **params: Any) -> list[Any]:
     request, rest = Request(**params), [None] * len(noise)
-    if isinstance(cotangent, _jax.Zero) or not (
-        _is_inexact(x.aval.dtype) and _is_inexact(request.dtype)
-    ):
+    if isinstance(cotangent, _jax.Zero) or not request.has_derivative(x.aval.dtype):
         return [None, *rest]
     return [_cast_derivative(cotangent, x.aval.dtype, request.backend), *rest]
 

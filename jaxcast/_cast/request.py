@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcast._bits import randomness
-from jaxcast._formats.formats import Format, format_of
+from jaxcast._formats.formats import Float, Format, format_of
 from jaxcast._formats.modes import Backend, Cast, Constant, Overflow, Rounding
 
 
@@ -66,8 +66,6 @@ class Request:
     noise: Any = None
     #: What a `CastError` starts with, to name the leaf of a pytree.
     label: str | None = None
-    #: For `raise` inside `shard_map`: the axes over which every shard makes this cast.
-    shards: tuple[Any, ...] | None = None
 
     @property
     def target(self) -> Format:
@@ -86,6 +84,10 @@ class Request:
     def takes_nan(self) -> bool:
         """Whether a NaN input has somewhere to go."""
         return self.target.has_nan or self.nan is not None or self.via is not None
+
+    def has_derivative(self, source: np.dtype[Any]) -> bool:
+        """It is zero where either side is an integer or bool."""
+        return all(isinstance(format_of(dtype), Float) for dtype in (source, self.dtype))
 
     def cast(self, source: np.dtype[Any]) -> Cast:
         return Cast.of(format_of(source), self.target, self.rounding, self.overflow, self.nan)

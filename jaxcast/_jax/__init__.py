@@ -10,7 +10,7 @@ import jax
 from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 Context = mlir.LoweringRuleContext
 Zero = ad.Zero
@@ -35,6 +35,11 @@ def is_traced(*values: Any) -> bool:
 def is_batched(x: Any) -> bool:
     """Whether the innermost `vmap` gives `x` a value for each row."""
     return getattr(x, "batch_dim", None) is not None
+
+
+def is_staged(value: Any) -> bool:
+    """Whether operations on a value go straight into a jaxpr, with no transformation between."""
+    return isinstance(value, partial_eval.DynamicJaxprTracer)
 
 
 def varying_axes(x: Any) -> frozenset[Any]:

@@ -1,12 +1,27 @@
-"""Choosing between two ways to one value by whether the compiler may split the program."""
+"""What only a lowering knows of how the program is split among devices."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import jax
 from jax import Array
 
 from jaxcast import _jax
+
+
+def axes_whose_shards_all_get_here() -> tuple[Any, ...]:
+    """The `shard_map` axes over which a collective, lowered at this place, finds every shard.
+
+    That is certain only in the `shard_map`'s own body. Shards may skip a branch or leave a loop,
+    and JAX lowers a jitted function or a `scan` once for all of its callers, in branches or not.
+    """
+    around = _jax.ir.InsertionPoint.current.block.owner.operation
+    if around.name != "sdy.manual_computation":
+        return ()
+    own_axes = str(around.attributes["manual_axes"])  # Those of an outer `shard_map` are not here.
+    manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in manual_axes if f'"{axis}"' in own_axes)
 
 
 def by_partitioning(*, whole: Array, split: Array) -> Array:

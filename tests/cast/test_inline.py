@@ -141,6 +141,68 @@ def test_gradient_and_python_scalar_inside_a_kernel():
     assert_same(got, np.full_like(x, 1 + 2**-10))
 
 
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_jitted_function_serves_a_kernel_and_a_gradient(compiler):
+    """Each caller gets a trace that suits it, whichever comes first."""
+    cast = jax.jit(lambda x: astype(x, "bfloat16", backend="inline"))
+
+    def kernel(x_ref, result_ref):
+        result_ref[...] = cast(x_ref[...])
+
+    (platform, launch), x = COMPILERS[compiler], normal(64, 128)
+    for _ in range(2):
+        call = launch(kernel, jax.ShapeDtypeStruct(x.shape, "bfloat16"))
+        assert compiler in lowered(call, platform, x)
+        assert (jax.grad(lambda x: cast(x).astype("float32").sum())(x) == 1).all()
+
+
+def test_a_gradient_through_jit_in_a_kernel_is_right_or_refused():
+    loss = jax.jit(lambda x: astype(x, "bfloat16", backend="inline").astype("float32").sum())
+
+    def kernel(x_ref, result_ref):
+        result_ref[...] = jax.grad(loss)(x_ref[...])
+
+    call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((8,), "float32"), interpret=True)
+    if jax.__version_info__ >= (0, 12):
+        assert (call(normal(8)) == 1).all()
+    else:
+        with pytest.raises(NotImplementedError, match="Differentiation rule"):
+            call(normal(8))
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("index", [(0, 0), 0], ids=["scalar", "vector"])
+def test_scalars_and_vectors_lower(index, compiler):
+    def kernel(x_ref, result_ref):
+        part = round_to(x_ref[index], "float8_e4m3fn", backend="inline")
+        result_ref[...] = jnp.broadcast_to(part, result_ref.shape)
+
+    (platform, launch), x = COMPILERS[compiler], normal(8, 128)
+    assert compiler in lowered(launch(kernel, jax.ShapeDtypeStruct((128,), x.dtype)), platform, x)
+
+
+@pytest.mark.parametrize("shape", [(8, 16), (40, 48)])
+def test_a_transposed_constant_in_an_inner_function(shape):
+    """XLA's constant folder misplaces the elements of a plain bitcast there."""
+    x = np.floor(normal(*shape, scale=200))
+
+    def casts(x, backend="inline"):
+        to_fp8 = lambda x: astype(x, "float8_e4m3fn", backend=backend)  # noqa: E731
+        return [
+            to_fp8(x),
+            jax.vmap(to_fp8)(x),
+            jax.vmap(jax.vmap(to_fp8))(x),
+            astype(x.astype("int32"), "bfloat16", backend=backend),
+            round_to(x, "float8_e5m2", rounding="up", backend=backend),
+        ]
+
+    def closed_over():
+        transposed = jnp.dot(np.eye(len(x), dtype="f4"), jnp.floor(x), precision="highest").T
+        return jax.jit(casts)(transposed), transposed
+
+    jax.tree.map(assert_same, jax.jit(closed_over)()[0], casts(x.T, "auto"))
+
+
 def test_64_bit_operands_and_grids_without_x64():
     x, narrow = hard("float64", limit=500), hard("float32", limit=500)
     want = reference.astype(x, "bfloat16", random_bits=key_bits(KEY, x.shape), **SR)

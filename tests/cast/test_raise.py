@@ -137,17 +137,36 @@ def data_parallel(kind, step):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual", "partly manual"])
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.grad, lambda f: lambda x: lax.map(f, x)])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.grad])
 def test_raises_before_a_collective(kind, wrap):
     """If only one device failed, the others would wait for it until the process aborts."""
-    if kind == "explicit" and wrap.__name__ != "grad":
-        wrap = jax.jit
     loss = lambda x: (checked(x, "float16").astype("float32") ** 2).sum()  # noqa: E731
     step, bad = data_parallel(kind, wrap(loss)), GOOD.copy()
     bad[1, 3] = 7e4
     assert step(GOOD) == jax.jit(wrap(loss))(GOOD).sum()
     fails(step, bad, words="1 value does not fit; the first is 70000")
     assert step(GOOD) == jax.jit(wrap(loss))(GOOD).sum()
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: lambda x: lax.map(f, x)], ids=["jit", "scan"])
+def test_raises_in_an_inner_function_before_a_collective(wrap):
+    step = data_parallel("auto", wrap(lambda x: checked(x, "float16").astype("float32")))
+    assert step(GOOD) == GOOD.sum()
+    fails(step, BAD, words="2 values do not fit")
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: lambda x: lax.map(f, x)], ids=["jit", "scan"])
+def test_a_function_that_is_shared_with_branches_waits_for_no_shard(wrap):
+    """JAX traces and lowers it once, so it cannot suit itself to its first caller."""
+    cast = wrap(lambda x: checked(x, "float16").astype("float32"))
+
+    def local(x):
+        return lax.cond(lax.axis_index("a") == 1, cast, lambda x: -cast(-x), cast(x))
+
+    spec = jax.P("a", "b")
+    mapped = jax.jit(jax.shard_map(local, mesh=cpu_mesh(), in_specs=spec, out_specs=spec))
+    assert_same(mapped(GOOD), GOOD)
+    fails(mapped, BAD, words="1 value does not fit")
 
 
 def test_shards_that_skip_the_cast_are_not_waited_for():
