@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcast import _compat, _jax
 from jaxcast._bits import randomness
-from jaxcast._cast import primitive
+from jaxcast._cast import primitive, two_bits
 from jaxcast._cast.operands import Operand, is_narrowed, operand, result_dtype, stand_in, with_noise
 from jaxcast._cast.request import Request
 from jaxcast._cast.scope import own_code
@@ -88,6 +88,8 @@ def astype(
         target = result_dtype(dtype)
         if type(x) is int:
             x = stand_in(x, format_of(target), rounding, overflow)
+        if device is not None and format_of(target).bits == 2 and _is_placed_by_xla(x):
+            x = _placed(x, False, device)  # Or else XLA may move the result, in 2 bits.
         source = operand(x)
         request = make_request(source, target, rounding, overflow, nan, backend)
         result = run(request, source, key, random_bits)
@@ -98,7 +100,11 @@ def astype(
 
 @own_code
 def _placed(x: Array, copy: bool, device: Any) -> Array:
-    return jnp.astype(x, x.dtype, copy=copy, device=device)
+    return two_bits.moved(lambda x: jnp.astype(x, x.dtype, copy=copy, device=device), x)
+
+
+def _is_placed_by_xla(x: Any) -> TypeGuard[Array]:
+    return _jax.is_traced(x) and not jax.typeof(x).sharding.mesh.explicit_axes
 
 
 def _is_concrete(x: Any) -> TypeGuard[Array]:

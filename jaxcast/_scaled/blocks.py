@@ -62,7 +62,8 @@ class Blocks(NamedTuple):
         for axis, (n, size) in enumerate(self._axes(shape)):
             if size > 1 and not _splits(n, size):
                 per_block = lax.slice_in_dim(jnp.repeat(per_block, size, axis), 0, n, axis=axis)
-            parts.append([per_block.shape[axis], *[1] * _splits(n, size)])
+            count = per_block.shape[axis]
+            parts.append([count, 1] if _splits(n, size) else [count])
         return per_block.reshape(_joined(parts))
 
     def largest(self, *arrays: Array) -> list[Array]:

@@ -14,6 +14,7 @@ from jaxcast import _jax
 from jaxcast._bits.lanes import select
 from jaxcast._bits.losses import Losses
 from jaxcast._bits.reductions import fold
+from jaxcast._cast import two_bits
 from jaxcast._cast.operands import varying_alike
 from jaxcast._formats.formats import FLOAT32, FLOAT64
 from jaxcast._scaled import elements
@@ -38,7 +39,7 @@ def scaled_losses(stage: QuantizeStage, counter: Any, *operands: Array) -> Array
 
 def _losses(stage: QuantizeStage, *operands: Array) -> Losses:
     """A block whose scale is NaN counts as NaN throughout."""
-    x, scales, key = unpacked(stage, *operands)
+    x, scales, key = unpacked(stage, *map(two_bits.as_bytes, operands))
     quotient = elements.quotient(
         stage.format, x, scales, given=stage.scales_given, hardware=False, nan=True
     )

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcast._cast import two_bits
 from jaxcast._cast.scope import own_code
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._scaled.blocks import Shape, at_rank, blocks_of, shard_count
@@ -57,7 +58,7 @@ def reshaped(q: Quantized, shape: Sequence[int]) -> Quantized | None:
         repeats = math.prod(leading) // tensor_scale.size
         tensor_scale = jnp.repeat(tensor_scale.ravel(), repeats).reshape(leading)
     counts = tuple(-(-length // size) for length, size in zip(shape, block, strict=True))
-    data = lax.reshape(q.data, shape)
+    data = two_bits.moved(lambda x: lax.reshape(x, shape), q.data)
 
     def move(per_block: Array) -> Array:
         return lax.reshape(_splittable(per_block, data, counts), counts)
@@ -86,7 +87,7 @@ def sliced(
     if tensor_scale is not None and (rank := tensor_scale.ndim):
         tensor_scale = lax.slice(tensor_scale, starts[:rank], limits[:rank], strides[:rank])
     bounds = [[axis[i] for axis in of_blocks] for i in range(3)]
-    data = lax.slice(q.data, starts, limits, strides)
+    data = two_bits.moved(lambda x: lax.slice(x, starts, limits, strides), q.data)
     counts = tuple(len(range(*axis)) for axis in of_blocks)
 
     def move(per_block: Array) -> Array:
@@ -171,7 +172,11 @@ def _rebuilt(
         return None
 
     def moved(part_rank: int) -> dict[str, Any]:
-        arrays = {name: move(at_rank(it, q.ndim)) for name, it in parts.items() if it is not None}
+        arrays = {
+            name: two_bits.moved(move, at_rank(it, q.ndim))
+            for name, it in parts.items()
+            if it is not None
+        }
         return {name: it.reshape(it.shape[:part_rank]) for name, it in arrays.items()}
 
     if format.block is None and not q.scale.ndim:

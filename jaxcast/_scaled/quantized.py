@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcast import _jax
+from jaxcast._cast import two_bits
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import is_real_float
 from jaxcast._cast.scope import own_code
@@ -269,7 +271,8 @@ class Quantized:
             return (jnp.asarray(part) if on_device else part)[items]
 
         stays_on_host = isinstance(self.data, np.ndarray) and not on_device
-        return jax.tree.map(picked, self if stays_on_host else without_float6_constant(self))
+        source = self if stays_on_host else without_float6_constant(self)
+        return jax.tree.map(functools.partial(two_bits.moved, picked), source)
 
     # Python would otherwise iterate by indexing, and never stop: JAX clamps an index.
     __iter__ = None
@@ -295,14 +298,14 @@ class Quantized:
         elif isinstance(sharding, jax.NamedSharding):
             mesh, spec = sharding.mesh, sharding.spec  # type: ignore[assignment]
         else:
-            return jax.device_put(self, sharding)
-        data = jax.device_put(self.data, sharding)
+            return jax.tree.map(lambda part: _put(part, sharding), self)
+        data = _put(self.data, sharding)
         followed = blocks_in(self).spec_of_scales(self.shape, spec, mesh)
         parts: dict[str, Any] = {}
         for name, part in _parts(self).items():
             own = jax.P(*followed[: part.ndim])
             place = own if isinstance(sharding, jax.P) else sharding.update(spec=own)
-            parts[name] = jax.device_put(part, place)
+            parts[name] = _put(part, place)
         return dataclasses.replace(self, data=data, **parts)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
@@ -323,6 +326,10 @@ class Quantized:
 
 
 _ARRAYS = "data", "scale", "tensor_scale", "zero_point"
+
+
+def _put(part: Any, place: Any) -> Array:
+    return two_bits.moved(lambda x: jax.device_put(x, place), part)
 
 
 def _parts(q: Quantized) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxcast import _jax
 from jaxcast._bits.lanes import select
-from jaxcast._cast import primitive
+from jaxcast._cast import primitive, two_bits
 from jaxcast._cast.astype import astype
 from jaxcast._cast.counting import Elements
 from jaxcast._cast.operands import optional, varying_alike
@@ -182,6 +182,14 @@ def run_stage(stage: Stage, x: Array, scales: Scales, key: Array | None = None) 
     return stage_p.bind(*varying_alike(*packed(x, scales, key)), stage=stage)
 
 
+def _widest_factor(format: ScaledFormat, scale: Array, *rest: Array) -> Array:
+    """Of the scale and any tensor scale, the one whose dtype has the wider range."""
+    if not format.tensor_scale:
+        return scale
+    tensor_scale, *_ = rest
+    return tensor_scale
+
+
 def _is_far_from_the_ends(factor: Array) -> Array:
     """Whether no quotient or product that matters can then be subnormal, or overflow."""
     x = fields(factor)
@@ -193,10 +201,12 @@ def _body(stage: Stage, platform: str, partitioned: bool, *operands: Array) -> A
     def compute(hardware: Hardware, *operands: Array) -> Array:
         return stage.compute(hardware, *unpacked(stage, *operands))  # type: ignore[arg-type]
 
+    if partitioned:  # A block that straddles shards sends elements and zero points between them.
+        operands = tuple(map(two_bits.as_bytes, operands))
     format, hardware = stage.format, stage.cpu_hardware
     if platform == "cpu" and (hardware.divides or hardware.multiplies) and not partitioned:
         # The CPU is exact, but flushes. Looking at every scale would make shards communicate.
-        widest_factor = operands[2] if format.tensor_scale else operands[1]
+        widest_factor = _widest_factor(format, *operands[1:])
         in_hardware = functools.partial(compute, hardware._replace(bounded=True))
         on_bits = functools.partial(compute, Hardware())
         result = lax.cond(_is_far_from_the_ends(widest_factor), in_hardware, on_bits, *operands)
@@ -207,7 +217,8 @@ def _body(stage: Stage, platform: str, partitioned: bool, *operands: Array) -> A
         if isinstance(stage, FakeQuantizeStage) and platform == "cpu":
             # Unless the result is stored, each call of a chain computes those before it again.
             result = scheduling.stored(result)
-    return result.reshape(operands[0].shape)
+    reshape = functools.partial(lax.reshape, new_sizes=operands[0].shape)
+    return two_bits.moved(reshape, result) if partitioned else reshape(result)
 
 
 def _abstract_eval(x: Any, *_: Any, stage: Stage) -> Any:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcast._cast import two_bits
 from jaxcast._cast.astype import astype
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.blocks import Blocks, blocks_of, scale_shape
@@ -55,9 +56,13 @@ def per_element(
         return [per_block]
 
     single = dataclasses.replace(format, block=tuple(min(size, 1) for size in _block_of(format)))
-    spread = on_auto_axes(repeated, x, scale_shape(single, -1, x.shape))
+
+    def spread(per_block: Array) -> Array:
+        return on_auto_axes(repeated, x, scale_shape(single, -1, x.shape))(per_block)[0]
+
     return single, {
-        name: part if name == "tensor_scale" else spread(part)[0] for name, part in scales.items()
+        name: part if name == "tensor_scale" else two_bits.moved(spread, part)
+        for name, part in scales.items()
     }
 
 
