@@ -39,7 +39,7 @@ class LowPrecisionState(NamedTuple):
 
     #: A raw key, which is new at each step.
     key: Array
-    #: The inner optimizer's state. In a scaled format, its narrowed leaves are the elements alone.
+    #: The inner optimizer's state. Where a leaf has scales, this holds its elements alone.
     inner: Any
     #: Their scales, by each leaf's position. NNX would take a whole `Quantized` apart.
     scales: dict[str, dict[str, Array]]
@@ -63,9 +63,10 @@ def low_precision(
         inner: Any Optax optimizer.
         key: A PRNG key. The state keeps it, so a resumed run continues exactly.
         state: A float dtype or a scaled format, for the leaves of the state that have their
-            parameter's path and shape. They are rounded stochastically. In a leaf that the
-            optimizer divides by, such as Adam's second moment, a value that is not zero is never
-            stored as zero. By default, the state stays in float32.
+            parameter's path and shape. They are rounded stochastically. A dtype with less range
+            than bfloat16 is given a scale for each 32 elements. In a leaf that the optimizer
+            divides by, such as Adam's second moment, a value that is not zero is never stored as
+            zero. By default, the state stays in float32.
         mask: A function from `inner`'s state to a prefix tree of bools, to narrow fewer leaves.
 
     Returns:

@@ -19,8 +19,10 @@ from jaxcast._training.state import (
     Narrowing,
     StoredLeaf,
     at_least_float32,
+    has_scales,
     mirrored_parameters,
     widened,
+    with_unit_scales_if_zero,
 )
 from jaxcast._training.step import StateChangedShape, TracedStep, run_in_little_memory, trace_step
 from jaxcast._trees.leaves import leaf_keys
@@ -64,7 +66,11 @@ class NarrowOptimizer(NamedTuple):
             # Its update may need what only a real step has, such as a loss or a mesh axis. A real
             # fault is raised again at that step.
             kept = frozenset(picked)
-        return self._stored(state, picked, kept, key)
+        stored = self._stored(state, picked, kept, key)
+        if isinstance(self.format, ScaledFormat):
+            return stored
+        leaves = [with_unit_scales_if_zero(it) if it.scales else it for it in stored.leaves]
+        return stored._replace(leaves=leaves)
 
     def update(
         self, grads: Any, stored: StoredState, params: Any, extra: Mapping[str, Any]
@@ -82,7 +88,7 @@ class NarrowOptimizer(NamedTuple):
         kept = self._kept_from_zero(step, state, picked)
         narrow_arguments = jax.tree.leaves((grads, params))
         is_compiled = _jax.is_traced(*jax.tree.leaves(arguments))
-        is_scaled = isinstance(self.format, ScaledFormat)
+        is_scaled = has_scales(self.format)
         if not (is_scaled and is_compiled) or jaxprs.has_side_effects(step.program.jaxpr):
             updates, state = update(*arguments)
             return updates, self._stored(state, picked, kept, stored.key)

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
-from jaxcast._formats.formats import FLOAT32, FLOAT64, format_of
+from jaxcast._formats.formats import BFLOAT16, FLOAT32, FLOAT64, format_of
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._scaled.quantize import dequantize, quantize
 from jaxcast._scaled.quantized import Quantized
@@ -29,8 +29,30 @@ class StoredLeaf(NamedTuple):
     """A leaf of the state, as it is kept between steps."""
 
     elements: Any
-    #: By the names that `Quantized` gives them. It is empty unless the format is a scaled one.
+    #: By the names that `Quantized` gives them. It is empty if the elements are the values.
     scales: dict[str, Array]
+
+
+def has_scales(format: Any) -> bool:
+    """Whether state in this format is scaled. Without bfloat16's range, it would underflow."""
+    if format is None or isinstance(format, ScaledFormat):
+        return format is not None
+    return format_of(format).max < BFLOAT16.max
+
+
+def _scaled_format(format: Any, x: Array) -> ScaledFormat:
+    """The format of one leaf that has scales. A dtype gets those of the MX formats."""
+    if isinstance(format, ScaledFormat):
+        return format
+    return ScaledFormat(format, 32 if x.ndim else None, scale="float8_e8m0fnu")
+
+
+@own_code
+def with_unit_scales_if_zero(leaf: StoredLeaf) -> StoredLeaf:
+    """The same values. Elements that were saved without scales can be loaded over these."""
+    is_zero = _is_zero(leaf.elements).all()
+    scales = {name: jnp.where(is_zero, jnp.ones_like(it), it) for name, it in leaf.scales.items()}
+    return leaf._replace(scales=scales)
 
 
 @own_code
@@ -67,7 +89,7 @@ def widened(leaf: StoredLeaf, format: Any) -> Any:
     """The values of a narrowed leaf."""
     if not leaf.scales:
         return at_least_float32(leaf.elements)
-    format, scales = per_element(format, leaf.scales, leaf.elements)
+    format, scales = per_element(_scaled_format(format, leaf.elements), leaf.scales, leaf.elements)
     return dequantize(Quantized(leaf.elements, **scales, format=format, axis=-1, dtype=np.float32))
 
 
@@ -91,16 +113,16 @@ class Narrowing(NamedTuple):
     @own_code
     def scales_for(self, x: Array) -> dict[str, Array]:
         """Scales under which no element of `x` saturates."""
-        if not isinstance(self.format, ScaledFormat):
+        if not has_scales(self.format):
             return {}
-        return unsaturated_scales(x, self.format)
+        return unsaturated_scales(x, _scaled_format(self.format, x))
 
     @own_code
     def rounded(self, position: int, x: Array, scales: dict[str, Array]) -> StoredLeaf:
         """Rounds a leaf stochastically, under the scales that `scales_for` gave."""
         key, zero_point = self.keys[position], None
         if scales:
-            format, spread = per_element(self.format, scales, x)
+            format, spread = per_element(_scaled_format(self.format, x), scales, x)
             elements = quantize(x, format, rounding="stochastic", key=key, **spread).data
             zero_point = spread.get("zero_point")
         else:

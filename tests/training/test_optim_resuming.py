@@ -47,6 +47,26 @@ def test_a_state_from_an_earlier_release_continues(name):
         jax.tree.map(assert_like_but_for_fused_arithmetic, got, stored["after 5 steps"])
 
 
+@pytest.mark.parametrize("name", ["float16", "float8_e4m3fn"])
+def test_a_state_that_was_saved_without_scales_continues(name):
+    """The next update depends on the stored moments alone, and not on how the new ones are kept."""
+    stored = pickle.loads((DATA / "low_precision_unscaled_states.pickle").read_bytes())[name]
+    optimizer = low_precision(optax.adam(1e-2, b2=0.9), key=KEY, state=name)
+    (params, pickled), (want, _) = stored["after 3 steps"], stored["after 4 steps"]
+    fresh = jax.jit(optimizer.init)(params)
+    with np.load(DATA / "low_precision_unscaled_leaves.npz") as saved:
+        from_leaves = jax.tree.map_with_path(
+            lambda path, x: saved[name + jax.tree_util.keystr(path)].view(x.dtype).reshape(x.shape),
+            fresh._replace(scales={}),
+        )
+    loaded_over_a_fresh_state = from_leaves._replace(scales=fresh.scales)
+    step = jax.jit(stepper(optimizer))
+    for state in (pickled, from_leaves, loaded_over_a_fresh_state):
+        (got, state), _ = step((params, state))
+        jax.tree.map(assert_like_but_for_fused_arithmetic, got, want)
+        assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
+
+
 @pytest.mark.parametrize("format", [None, "bfloat16", MX], ids=str)
 def test_a_key_gives_the_bits_of_an_earlier_release(format):
     stored = pickle.loads((DATA / "low_precision_from_a_key.pickle").read_bytes())

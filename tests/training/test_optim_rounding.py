@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import normal
+from helpers import E8M0, NAMES, normal
 from jax import lax
 from optim_cases import INT8, KEY, MX, run, stepper
 
@@ -128,8 +128,9 @@ def state_after_a_step(inner, params, format):
     def values(state):
         if not state.scales:
             return tree.astype(state.inner, "float32")
+        scaled = ScaledFormat(format, 32, scale=E8M0) if format in NAMES else format
         return [
-            dequantize(Quantized(x, **state.scales[str(i)], format=format, axis=-1, dtype="f4"))
+            dequantize(Quantized(x, **state.scales[str(i)], format=scaled, axis=-1, dtype="f4"))
             for i, x in enumerate(state.inner)
         ]
 
@@ -143,7 +144,7 @@ def state_after_a_step(inner, params, format):
 @pytest.mark.parametrize(
     ("format", "step"),
     [
-        ("float8_e4m3fn", 2**-9),
+        ("float8_e4m3fn", 2**-15),
         ("mxfp4", 0.5),
         (ScaledFormat("uint2", 32, zero_point=True), 2),
         pytest.param(
@@ -163,13 +164,14 @@ def test_only_the_divisor_is_kept_from_zero(format, step):
 
 
 def test_a_plain_dtype_saturates_but_keeps_an_infinity():
-    values = np.float32([1e9, -1e9, np.inf])
-    for leaves in state_after_a_step(storing(values), values, "float16"):
-        assert np.array(leaves).tolist() == [[65504, -65504, np.inf]] * 2
+    values, largest = np.float32([3.4e38, -3.4e38, np.inf]), float(jnp.finfo("bfloat16").max)
+    for leaves in state_after_a_step(storing(values), values, "bfloat16"):
+        assert np.array(leaves).tolist() == [[largest, -largest, np.inf]] * 2
 
 
 def test_a_leaf_that_may_be_a_divisor_is_kept_from_zero():
-    values = np.full(64, 2**-20, np.float32)
+    values = np.full(32, 2**-20, np.float32)
+    values[0] = 448  # which sets the scale to 1
 
     def hidden(grads, state, params):
         return jax.pure_callback(np.negative, jax.typeof(grads), state[0]), [grads]
@@ -184,7 +186,7 @@ def test_a_leaf_that_may_be_a_divisor_is_kept_from_zero():
         start = optimizer.init(values)
         with pytest.warns(match=f"cannot {words}"):
             _, state = optimizer.update(jnp.asarray(values), start, values, **extra)
-        assert (np.float32([start.inner[0], state.inner[0]]) == 2**-9).all()
+        assert (np.float32([start.inner[0], state.inner[0]])[:, 1:] == 2**-9).all()
 
 
 @pytest.mark.parametrize("format", ["bfloat16", MX])
