@@ -33,7 +33,7 @@ _ONE = np.uint64(1)
 _HALF = _ONE << np.uint64(63)  # one half, as a 64-bit binary fraction
 
 
-class _Exact(NamedTuple):
+class _Numbers(NamedTuple):
     """The numbers `±significand * 2**exponent`; zero stands in for NaN and infinity."""
 
     negative: _Array
@@ -115,16 +115,16 @@ def _format(dtype: np.dtype[Any]) -> Format:
     return GRIDS.get(dtype.name) or format_of(dtype)
 
 
-def _exact(x: _Array) -> _Exact:
+def _exact(x: _Array) -> _Numbers:
     source = _format(x.dtype)
     if isinstance(source, Integer):
         wide = x.astype(np.int64 if source.signed else np.uint64)
         never = np.zeros(x.shape, bool)
-        return _Exact(wide < 0, np.abs(wide).astype(np.uint64), never.astype(int), never, never)
+        return _Numbers(wide < 0, np.abs(wide).astype(np.uint64), never.astype(int), never, never)
     wide = x.astype(np.float64)
     fraction, exponent = np.frexp(np.where(np.isfinite(wide), np.abs(wide), 0))
     significand = np.ldexp(fraction, 53).astype(np.uint64)
-    return _Exact(np.signbit(wide), significand, exponent - 53, np.isnan(wide), np.isinf(wide))
+    return _Numbers(np.signbit(wide), significand, exponent - 53, np.isnan(wide), np.isinf(wide))
 
 
 def _times_power_of_two(n: _Array, power: _Array) -> _Array:
@@ -134,7 +134,7 @@ def _times_power_of_two(n: _Array, power: _Array) -> _Array:
     return np.where(np.abs(power) < 64, shifted, np.uint64(0))
 
 
-def _round(value: _Exact, step: _Array | int, rounding: str, random_bits: Any) -> _Array:
+def _round(value: _Numbers, step: _Array | int, rounding: str, random_bits: Any) -> _Array:
     """The magnitude as a whole number of steps of size `2**step`, modulo `2**64`."""
     power = value.exponent - step
     whole = _times_power_of_two(value.significand, power)
@@ -161,7 +161,7 @@ def _round(value: _Exact, step: _Array | int, rounding: str, random_bits: Any) -
     return whole + away
 
 
-def _binade(value: _Exact) -> _Array:
+def _binade(value: _Numbers) -> _Array:
     """`floor(log2(magnitude))`. Dropping the low bits keeps float64 from rounding up."""
     n = value.significand
     leading = np.where(n >> np.uint64(53) == 0, n, n >> np.uint64(11) << np.uint64(11))
@@ -169,7 +169,7 @@ def _binade(value: _Exact) -> _Array:
 
 
 def _to_integer(
-    value: _Exact, dtype: np.dtype[Any], rounding: str, overflow: str, random_bits: Any
+    value: _Numbers, dtype: np.dtype[Any], rounding: str, overflow: str, random_bits: Any
 ) -> tuple[_Array, _Array]:
     """The results as 64-bit integers, and which were out of range."""
     info = ml_dtypes.iinfo(dtype)
@@ -186,7 +186,7 @@ def _to_integer(
 
 
 def _to_float(
-    value: _Exact, dtype: np.dtype[Any], rounding: str, overflow: str, random_bits: Any
+    value: _Numbers, dtype: np.dtype[Any], rounding: str, overflow: str, random_bits: Any
 ) -> tuple[_Array, _Array]:
     """The results as float64, and which were out of range."""
     info = ml_dtypes.finfo(dtype)
