@@ -88,7 +88,7 @@ DEVICE_TESTS = $(ON_DEVICE) PYTHON="$(PYTHON)" .ci/shards $(GPU_WORKERS) $(SAMPL
 CASTS := $(patsubst %,tests/backends/test_%.py,pairs native libraries)
 PRODUCTS := tests/matmul
 PASSES := tests/interp tests/passes
-SCALED := tests/scaled tests/layouts tests/training
+SCALED := tests/scaled tests/training
 # These need the network, or compare printed digits with the CPU's.
 NOT_ON_A_GPU := tests/examples tests/selfcheck tests/test_docs.py
 

@@ -73,5 +73,8 @@ class OnDevice:
 
 def _states_its_precision(item):
     """The products' tests do. So must `autocast`'s, since it leaves a product that is "highest"."""
-    is_of_products = item.nodeid.startswith("tests/matmul/")
-    return is_of_products or "autocast" in item.nodeid + inspect.getsource(item.function)
+    return (
+        item.nodeid.startswith("tests/matmul/")
+        or "autocast" in item.nodeid + inspect.getsource(item.function)
+        or item.get_closest_marker("default_precision")
+    )

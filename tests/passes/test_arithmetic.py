@@ -12,6 +12,8 @@ from jaxcast._jaxprs.nodes import Body
 from jaxcast._passes.arithmetic import arithmetic_in
 from jaxcast._passes.simulate.weights import product_of
 
+pytestmark = pytest.mark.default_precision
+
 X, W = normal(16, 16), normal(16, 16, seed=1)
 
 
