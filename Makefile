@@ -89,8 +89,8 @@ CASTS := $(patsubst %,tests/backends/test_%.py,pairs native libraries)
 PRODUCTS := tests/matmul
 PASSES := tests/interp tests/passes
 SCALED := tests/scaled tests/training
-# These need the network, or compare printed digits with the CPU's.
-NOT_ON_A_GPU := tests/examples tests/selfcheck tests/test_docs.py
+# These are about the CPU, or compare printed digits with its own.
+NOT_ON_A_GPU := tests/examples tests/selfcheck tests/test_docs.py tests/backends/test_export.py
 
 # No failure stops the steps after it.
 test-gpu: $(GPU_BUILD)/.installed

@@ -19,7 +19,10 @@ _KINDS = {"s": "int", "u": "uint", "f": "float", "bf": "bfloat"}
 
 def run(function, *arrays, **options):
     """What an H100 would return for `jax.jit(function)(*arrays)`, under XLA's `options`."""
-    compiled = h100.compiled(function, *arrays, **options)
+    # Only the PTX is run, so ptxas need not optimise it.
+    compiled = h100.compiled(
+        function, *arrays, xla_gpu_disable_gpuasm_optimizations=True, **options
+    )
     text, kernels = "\n".join(compiled.dump(".ptx")), _kernels(compiled)
     (hlo,) = compiled.dump("gpu_after_optimizations.txt")
     values, places = {}, _places(compiled)  # the buffers of each instruction
