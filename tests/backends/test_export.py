@@ -158,6 +158,7 @@ def test_symbolic_shapes(enabled):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_scaled_casts_with_the_blocked_axis_symbolic(format, shape, axis):
     def casts(x):
         return fake_quantize(x, format, axis=axis), quantize(x, format, axis=axis).scale

@@ -39,6 +39,7 @@ def test_float_to_integer_is_a_clamp_then_a_convert(source, x64):
 
 @pytest.mark.parametrize("source", ["float32", "float64", "bfloat16"])
 @pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.sweep
 def test_convert_never_sees_a_value_out_of_range(source, rounding, x64, monkeypatch):
     seen, convert = [], lax.convert_element_type
 

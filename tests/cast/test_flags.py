@@ -60,6 +60,7 @@ KEYED = {
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 @pytest.mark.parametrize("name", KEYED)
+@pytest.mark.sweep
 def test_a_cast_uses_its_key_up(name, wrap):
     def looks_then_casts(x, key):
         stats(x, "int8", key=key, **SR)
@@ -75,6 +76,7 @@ def test_a_cast_uses_its_key_up(name, wrap):
 
 
 @pytest.mark.parametrize("name", [name for name in KEYED if name != "raise"])
+@pytest.mark.sweep
 def test_keyed_calls_transfer_nothing(name):
     x, key = jax.device_put(normal(4)), jax.random.key(0)
     with jax.transfer_guard("disallow"):

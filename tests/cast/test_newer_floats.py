@@ -117,6 +117,7 @@ def test_a_round_trip_needs_no_temporary():
 
 @needs_storage
 @pytest.mark.parametrize("name", ["mxfp6_e2m3", "mxfp6_e3m2"])
+@pytest.mark.sweep
 def test_mxfp6_is_stored(name):
     x = normal(3, 40) ** 3
     q = check(x, NAMED[name])

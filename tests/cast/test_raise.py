@@ -91,6 +91,7 @@ def test_round_to():
     assert np.isnan(round_to(np.float32(np.nan), "int8", overflow="raise"))
 
 
+@pytest.mark.sweep
 def test_transformations(backend):
     cast = lambda x: checked(x, "float16", backend=backend)  # noqa: E731
     loss = lambda x: (cast(x).astype("float32") ** 2).sum()  # noqa: E731
@@ -138,6 +139,7 @@ def data_parallel(kind, step):
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual", "partly manual"])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.grad])
+@pytest.mark.sweep
 def test_raises_before_a_collective(kind, wrap):
     """If only one device failed, the others would wait for it until the process aborts."""
     loss = lambda x: (checked(x, "float16").astype("float32") ** 2).sum()  # noqa: E731

@@ -50,6 +50,7 @@ def test_eval_shape():
 
 
 @pytest.mark.parametrize(("x_axis", "key_axis"), [(0, 0), (2, 0), (1, None), (None, 0)])
+@pytest.mark.sweep
 def test_vmap_gives_each_row_its_own_call(x_axis, key_axis, backend):
     x, keys = normal(3, 3, 3), jax.random.split(jax.random.key(0), 3)
     cast = lambda x, key: astype(x, FP8, key=key, backend=backend, **SR)  # noqa: E731
@@ -59,6 +60,7 @@ def test_vmap_gives_each_row_its_own_call(x_axis, key_axis, backend):
         assert_same(got[i], stochastic(row, keys[i if key_axis == 0 else 0]))
 
 
+@pytest.mark.sweep
 def test_nested_vmap_over_raw_keys(backend):
     x = normal(2, 3, 5)
     keys = np.random.default_rng(0).integers(0, 2**32, (2, 3, 2), np.uint32)
@@ -69,6 +71,7 @@ def test_nested_vmap_over_raw_keys(backend):
 
 
 @pytest.mark.parametrize("axes", [(1, 0), (None, 1), (0, 1)])
+@pytest.mark.sweep
 def test_vmap_over_random_bits(axes, backend):
     x, bits = normal(4, 4), key_bits(jax.random.key(1), (4, 4))
     cast = lambda x, bits: astype(x, FP8, random_bits=bits, backend=backend, **SR)  # noqa: E731
@@ -104,6 +107,7 @@ def test_scan_and_remat(backend):
 @pytest.mark.parametrize(
     "options", [{}, {"rounding": "up", "overflow": "saturate"}, {"overflow": "raise"}, SR]
 )
+@pytest.mark.sweep
 def test_derivatives_use_the_default_modes(options, backend):
     if backend == "inline" and "raise" in options.values():
         options = {"overflow": "saturate_keep_inf"}

@@ -122,6 +122,7 @@ def test_calls(case, wrap):
 
 @each_inner_pass
 @pytest.mark.parametrize("case", [vmap_outside, equinox_training, closed_over_tracers])
+@pytest.mark.sweep
 def test_transformed_calls(case, wrap):
     assert_as_plain(case, wrap)
 

@@ -56,6 +56,7 @@ def in_groups(size, dynamic=True, strategy="group", **fields):
         ),
     ],
 )
+@pytest.mark.sweep
 def test_scales_found_at_run_time(path, format, activations, kind, fields):
     arrays, group = saved(path, {"m.weight": weight(format)}, activations)
     assert (group["format"], group["input_activations"]) == (kind, fields | {"symmetric": True})

@@ -39,6 +39,7 @@ from jaxcast import (
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sweep
 def test_three_products(name):
     recipe, arrays = RECIPES[name], operands(37, 150, 133)
     given = recipe if name in ("nearest", "odd") else name
@@ -53,6 +54,7 @@ def test_three_products(name):
 
 @pytest.mark.parametrize("hadamard", [False, True])
 @pytest.mark.parametrize("format", ["nvfp4", FP4])
+@pytest.mark.sweep
 def test_stochastic_gradients_average_to_the_true_ones(format, hadamard):
     recipe = Recipe(None, None, format, stochastic_gradients=True, hadamard=hadamard)
     x, w, g = operands(20, 8, 24, ())
@@ -94,6 +96,7 @@ def test_with_no_rounding_it_is_lax_s(seed):
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp8"])
+@pytest.mark.sweep
 def test_bfloat16_operands_and_several_axes(name):
     x, w, g = (a.astype("bfloat16") for a in operands(6, 40, 15, (1,)))
     dot = functools.partial(
@@ -124,6 +127,7 @@ def test_vmap_scan_and_remat(name):
     "format", [ROWS, ScaledFormat("int4", -1), ScaledFormat(E4M3), "nvfp4"], ids=str
 )
 @pytest.mark.parametrize("recipe", [None, "fp8"])
+@pytest.mark.sweep
 def test_quantized_weights(format, recipe):
     x, w, g = operands(5, 32, 7, ())
     q = quantize(w, format, axis=0)
@@ -170,6 +174,7 @@ def test_few_frozen_weights_are_wide_at_once():
 
 
 @pytest.mark.parametrize("name", ["int8", "fp8", "mxfp8", "frozen"])
+@pytest.mark.sweep
 def test_second_derivatives(name):
     x, w, _ = (normal(32, 32, seed=seed) / 6 for seed in range(3))
     q = quantize(w, ROWS, axis=0)
@@ -189,6 +194,7 @@ def test_second_derivatives(name):
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8", "frozen"])
+@pytest.mark.sweep
 def test_extreme_scales_cancel(name):
     def dot(x, w):
         if name == "frozen":
@@ -210,6 +216,7 @@ def test_extreme_scales_cancel(name):
     [((2, 8), 4), ((4, 2), 4), ((3, 2, 2), 4), ((3, 5), 4), ((3, 5), -1)],
     ids=str,
 )
+@pytest.mark.sweep
 def test_blocks_lie_as_if_the_axes_were_flattened(lengths, block):
     format = ScaledFormat("int4", (2, block), scale="float8_e8m0fnu")
     recipe, size, axes = Recipe(format, format, format), math.prod(lengths), range(len(lengths))
@@ -275,6 +282,7 @@ def test_all_three_products_have_the_precision():
     assert text.count("precision = [HIGH, HIGH]") == 3
 
 
+@pytest.mark.sweep
 def test_flax_linen():
     nn = pytest.importorskip("flax.linen")
     x, dot = normal(4, 40), functools.partial(dot_general, recipe="mxfp8")

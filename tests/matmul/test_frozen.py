@@ -94,6 +94,7 @@ def test_elements_that_the_kernel_lacks():
 
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("format", ["nvfp4", ScaledFormat("int8", 8, zero_point=True)], ids=str)
+@pytest.mark.sweep
 def test_unit_rows_give_the_bits_of_dequantize(format):
     q = drawn(format, (70, 8))
     got = jax.jit(lambda x, q: dot(x, q))(np.eye(8, dtype=np.float32), q)
@@ -102,6 +103,7 @@ def test_unit_rows_give_the_bits_of_dequantize(format):
 
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize(("summed", "rows"), [(0, 1), (1, 2), (1, 9)])
+@pytest.mark.sweep
 def test_extremes(summed, rows):
     run = jax.jit(lambda x, q: dot(x, q, matrix_numbers(summed)))
     for q, size in extreme_cases(summed).values():
@@ -157,6 +159,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.sweep
 def test_any_dimension_numbers(route):
     cases = [(normal(*x), drawn(INT4, shape, axis), n) for x, shape, axis, n, _ in SHAPES]
     check(cases)
@@ -175,6 +178,7 @@ def stacked(weights):
 
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("format", ["nvfp4", ScaledFormat("int4", zero_point=True)], ids=str)
+@pytest.mark.sweep
 def test_vmap_and_stacks(format):
     weights = [drawn(format, (5, 33), seed=seed) for seed in range(3)]
     stack, x, order = stacked(weights), normal(3, 2, 33), np.int32([2, 1, 0])
@@ -241,6 +245,7 @@ def test_the_kernel_reads_a_stack_in_place():
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", SQUARES], ids=str)
+@pytest.mark.sweep
 def test_many_rows_widen_one_weight_at_a_time(format):
     def unrolled(x, weights):
         return functools.reduce(dot, weights, x)

@@ -72,6 +72,7 @@ def test_an_operand_that_is_float16_already():
 
 
 @pytest.mark.parametrize("name", ["dot", "grouped"])
+@pytest.mark.sweep
 def test_second_derivatives_have_float32_s_range(name):
     case = CASES[name]
     x, w, _ = case.arrays()

@@ -43,6 +43,7 @@ def dot_types(function, *arrays):
         ("fp8", [("f8E4M3FN", "f8E4M3FN"), *[("f8E4M3FN", "f8E5M2")] * 2]),
     ],
 )
+@pytest.mark.sweep
 def test_narrow_products_equal_the_plain_ones(name, types, is_partitioned, as_on_a_gpu):
     as_on_a_gpu(is_partitioned=is_partitioned)
     x, w, g = operands(12, 40, 9)

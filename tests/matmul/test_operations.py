@@ -51,6 +51,7 @@ def rounder(recipe, weight=1):
     ],
     ids=lambda it: it.activations.element if isinstance(it, Recipe) else str(it),
 )
+@pytest.mark.sweep
 def test_three_products(name, recipe, weight):
     case = CASES[name]
     got = case.products(layer(case, recipe, weight))
@@ -67,6 +68,7 @@ def test_a_convolution_is_mixed_along_its_batch():
 
 @pytest.mark.parametrize("weight", [0, 1])
 @pytest.mark.parametrize("name", ["dot", "grouped", "grouped by batch"])
+@pytest.mark.sweep
 def test_mixing_cancels(name, weight):
     case, recipe = CASES[name], Recipe(None, None, None, hadamard=True)
     got = case.products(layer(case, recipe, weight))
@@ -80,6 +82,7 @@ def test_a_ragged_dot_is_not_mixed():
 
 @pytest.mark.parametrize("weight", [0, 1])
 @pytest.mark.parametrize("name", ["dot", "ragged", "grouped"])
+@pytest.mark.sweep
 def test_quantized_weights(name, weight):
     case, recipe = CASES[name], Recipe("bfloat16", None, "float8_e5m2")
     *pair, g = case.arrays()

@@ -26,6 +26,7 @@ def test_autocast_in_bfloat16(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_autocast_in_float16(name):
     """The activations are past float16's range, and the cotangent is below it."""
     case = CASES[name]

@@ -133,6 +133,7 @@ def check_mixed_precision(step, *args):
     assert all(entry.source.startswith(__file__) for entry in report)
 
 
+@pytest.mark.sweep
 def test_flax_gradient_step():
     nn = pytest.importorskip("flax.linen")
 
@@ -149,6 +150,7 @@ def test_flax_gradient_step():
     check_mixed_precision(jax.jit(jax.value_and_grad(Model().apply)), params, x)
 
 
+@pytest.mark.sweep
 def test_equinox_gradient_step():
     eqx = pytest.importorskip("equinox")
     key = jax.random.key(0)
@@ -347,6 +349,7 @@ def test_a_second_call_traces_nothing():
     assert traces == ["a"]
 
 
+@pytest.mark.sweep
 def test_a_long_report_stays_readable():
     def many(x):
         return [jax.named_scope("deep/" * 30 + str(i))(narrow)(x[:1]) for i in range(25)]

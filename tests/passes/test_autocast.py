@@ -52,6 +52,7 @@ def model(params, x, edit=as_written):
     ],
     ids=["reverse", "forward", "vmap"],
 )
+@pytest.mark.sweep
 def test_bfloat16_is_the_model_edited_by_hand(derivative):
     def dense(params, x, edit=as_written):  # A ragged dot cannot be vmapped over its rows alone.
         layer = lambda x, w: (jnp.tanh(edit(jnp.matmul)(x, w)), None)  # noqa: E731
@@ -149,6 +150,7 @@ def test_which_results_are_rounded(function, results):
     assert result_dtypes(autocast(function), PARAMS["layers"][0], X) == results
 
 
+@pytest.mark.sweep
 def test_float16_needs_no_loss_scale():
     @jax.jit
     def gradient(scale):
@@ -210,6 +212,7 @@ ARITHMETIC = {
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ARITHMETIC)
+@pytest.mark.sweep
 def test_arithmetic_beside_a_layer_keeps_its_bits(name, dtype):
     function, *arguments = ARITHMETIC[name]
     both = autocast(lambda *xs: (function(*xs), X @ PARAMS["layers"][0]), dtype)
@@ -425,6 +428,7 @@ def with_jvp():
 @pytest.mark.parametrize(
     ("after", "dtype"), [(jnp.sin, "float32"), (jnp.exp, "bfloat16"), (jnp.tanh, "bfloat16")]
 )
+@pytest.mark.sweep
 def test_a_rule_does_as_its_function_does(custom, after, dtype):
     function, w = autocast(lambda w: (after(custom()(X, w)) @ w).sum()), PARAMS["layers"][0]
     assert_close(jax.jit(jax.value_and_grad(function))(w)[0], function(w), 1e-6)

@@ -76,6 +76,7 @@ def test_a_cast_in_the_model_is_kept():
 
 
 @pytest.mark.parametrize("is_outside", [True, False])
+@pytest.mark.sweep
 def test_beside_quantized_weights(is_outside):
     def model(params, x):
         return jnp.tanh(x @ params["dense"]) @ params["narrow"]

@@ -122,6 +122,7 @@ def test_a_stack_with_blocks_along_its_layers():
         lambda table, tokens: table[tokens[0, 1]],
     ],
 )
+@pytest.mark.sweep
 def test_an_embedding_that_is_also_the_output_layer(lookup, widened):
     table = quantize(normal(128, 32), "nvfp4")
     assert_as_dense(lambda table, tokens: lookup(table, tokens) @ table.T, table, TOKENS)
@@ -129,6 +130,7 @@ def test_an_embedding_that_is_also_the_output_layer(lookup, widened):
 
 
 @pytest.mark.parametrize("index", [np.uint8(255), np.int8(-3), np.uint32(2**31 + 5)], ids=str)
+@pytest.mark.sweep
 def test_an_index_of_any_dtype_is_clamped_as_xla_does(index):
     def lookups(table, index):
         numbers = lax.GatherDimensionNumbers((0,), (0,), (0,))
@@ -141,6 +143,7 @@ def test_an_index_of_any_dtype_is_clamped_as_xla_does(index):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "zero points", "fp8"])
+@pytest.mark.sweep
 def test_a_loop_that_looks_up_rows_does_not_widen_the_table(format):
     table = jax.eval_shape(lambda: quantize(jnp.ones((4096, 256)), FORMATS[format]))
 
@@ -255,6 +258,7 @@ def lora(adapters, w, x, remat):
 
 
 @pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.sweep
 def test_lora_on_a_frozen_model(remat, widened):
     adapters = normal(4, 32, 2, seed=2) / 4, normal(4, 2, 32, seed=3) / 4
     function = functools.partial(lora, remat=remat)

@@ -80,6 +80,7 @@ def assert_cast_once(got, want):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.sweep
 def test_value_and_gradient(function):
     got = jax.jit(jax.value_and_grad(in_float64(function)))(X)
     assert_cast_once(got, with_the_flag(jax.value_and_grad(function), X))

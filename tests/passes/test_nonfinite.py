@@ -49,6 +49,7 @@ def blamed(function, x=X):
         lambda x: jax.nn.softmax(half(x) + jnp.where(x > 0, 0, -np.inf)),
     ],
 )
+@pytest.mark.sweep
 def test_a_masked_cause_is_passed_over(function):
     assert blamed(function) == "convert_element_type"
 

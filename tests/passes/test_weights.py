@@ -50,6 +50,7 @@ MOVES = {
 
 
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+@pytest.mark.sweep
 def test_a_weight_that_is_only_moved(move):
     got = simulate(lambda w, x: x @ move(w), RECIPE)(W, X)
     np.testing.assert_array_equal(got, jax.jit(lambda w: rounded(move(w)))(W))

@@ -23,6 +23,7 @@ from jaxcast import (
 
 
 @pytest.mark.parametrize("format", [*COMMON, ScaledFormat(E4M3, 4, scale=E8M0)], ids=str)
+@pytest.mark.sweep
 def test_stats_count_the_way_there_and_back(format):
     x = normal(8, 16) ** 5
     scale, _, zero_point = model.scales(x / 4, format)
@@ -54,6 +55,7 @@ def test_stats_count_the_way_there_and_back(format):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_stats_count_what_the_division_loses(x, format, options, want):
     assert dataclasses.astuple(stats(f32(x), format, **options))[: len(want)] == want
 

@@ -38,6 +38,7 @@ def sliced(q, index):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_every_move_that_is_made_is_right(format, axis, batched):
     q = made(format, axis, batched)
     dense = values_on_host(q)

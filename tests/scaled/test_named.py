@@ -113,6 +113,7 @@ def test_nvfp4_dequantizes_exactly_to_float64(x64):
 
 
 @pytest.mark.parametrize("size", [0, 1e-45, 3e-42, 1e-38, 1e-35, 1, 1e20, 8e37])
+@pytest.mark.sweep
 def test_nvfp4_tensor_scales(size):
     rows = normal(64, 48).clip(-4, 4) * 2.0 ** -(np.arange(64)[:, None] / 3)
     check((rows * size).astype(f32), "nvfp4")
@@ -147,6 +148,7 @@ def test_empty(format, shape):
 @pytest.mark.parametrize(
     "format", ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"]
 )
+@pytest.mark.sweep
 def test_mx_against_gfloat(format):
     gfloat, formats = pytest.importorskip("gfloat"), pytest.importorskip("gfloat.formats")
     info = getattr(formats, f"format_info_{format}" + "_e2m1" * (format == "mxfp4"))

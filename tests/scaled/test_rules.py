@@ -116,6 +116,7 @@ def test_long_columns(format):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("element", ["int8", E4M3, "int16"])
+@pytest.mark.sweep
 def test_a_product_is_rounded_once(element, dtype):
     """Each scale puts the product within one float32 step of a tie."""
     data = np.resize(hard(element)[np.abs(hard(element).astype(f32)) >= 1], (20_000, 1))
@@ -147,6 +148,7 @@ def test_an_infinite_scale():
 
 
 @pytest.mark.parametrize("power", [-125, -118, -100, 100, 118])
+@pytest.mark.sweep
 def test_scales_near_float32_s_ends(power):
     """Here the CPU would flush a quotient's input, a product, or the error of a product."""
     x = hard(E4M3)[:127].astype(f32) * f32(1.03 * 2.0**power)
