@@ -38,14 +38,8 @@ SCALED_DOT_TAKES_FLOAT4 = _VERSION >= (0, 12, 1)
 #: Before this, `auto_axes` may take a whole sum for each device's term of an unreduced result.
 AUTO_AXES_GIVES_TERMS = _VERSION >= (0, 12, 1)
 
-
-def is_in_a_kernel_without_custom_jvp() -> bool:
-    """Whether a Pallas kernel is being traced before jax 0.12, when Mosaic GPU cannot lower one.
-
-    Pallas turns this flag off for a kernel, and little else does. JAX keys each cached trace by
-    it, so none is shared between a kernel and ordinary code.
-    """
-    return _VERSION < (0, 12) and not jax.config.jax_mutable_array_checks  # type: ignore[attr-defined]
+#: Before this, Mosaic GPU cannot lower a `custom_jvp`.
+KERNELS_LOWER_CUSTOM_JVP = _VERSION >= (0, 12)
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from jaxcast import _compat, _jax
 from jaxcast._cast import lowering
 from jaxcast._cast.request import Request
 from jaxcast._jax import reduced
+from jaxcast._xla import bitcasts
 
 
 def body(request: Request, *operands: Array) -> Array:
@@ -20,7 +21,7 @@ def body(request: Request, *operands: Array) -> Array:
     wide = request.words_of is not None or request.target.bits > 32
     wide |= not isinstance(size, int) or size >= 2**32
     # 64-bit types are on only where they are needed, since a TPU has none.
-    with jax.enable_x64(wide or _jax.x64_enabled()):
+    with jax.enable_x64(wide or _jax.x64_enabled()), bitcasts.plain_in_a_kernel():
         result = lowering.portable(request, *map(reduced.as_plain, operands))
     result = lax.convert_element_type(result, request.dtype)  # This drops any weak type.
     return reduced.like(result, operands[0])
@@ -36,7 +37,7 @@ def with_rule(rule: Callable[..., Any]) -> Callable[..., Array]:
 
     def cast(request: Request, x: Array, *noise: Array) -> Array:
         is_staged = _jax.is_staged(x) or not _jax.is_traced(x)
-        if is_staged and _compat.is_in_a_kernel_without_custom_jvp():
+        if is_staged and _jax.is_tracing_a_kernel() and not _compat.KERNELS_LOWER_CUSTOM_JVP:
             if request.has_derivative(x.dtype):
                 _refuse_derivative(x)
             return body(request, x, *noise)

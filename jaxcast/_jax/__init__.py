@@ -28,6 +28,14 @@ def checks_key_reuse() -> bool:
     return jax.config.jax_debug_key_reuse  # type: ignore[attr-defined]
 
 
+def is_tracing_a_kernel() -> bool:
+    """Pallas turns this flag off for a kernel, and little else does.
+
+    JAX keys each cached trace by it, so none is shared between a kernel and ordinary code.
+    """
+    return not jax.config.jax_mutable_array_checks  # type: ignore[attr-defined]
+
+
 def is_traced(*values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
 

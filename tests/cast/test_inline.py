@@ -156,6 +156,20 @@ def test_a_jitted_function_serves_a_kernel_and_a_gradient(compiler):
         assert (jax.grad(lambda x: cast(x).astype("float32").sum())(x) == 1).all()
 
 
+@pytest.mark.parametrize("target", ["bfloat16", "float8_e4m3fn"])
+def test_mosaic_gpu_can_infer_the_layouts(target):
+    from jax.experimental.pallas import mosaic_gpu
+
+    def kernel(x_ref, result_ref):
+        result_ref[...] = astype(x_ref[...], target, backend="inline")
+
+    options = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Warpgroup)
+    x, result = normal(8, 128), jax.ShapeDtypeStruct((8, 128), target)
+    call = mosaic_gpu.kernel(kernel, out_type=result, compiler_params=options)
+    assert "reshape" not in str(jax.make_jaxpr(call)(x))  # With those, the search takes minutes.
+    assert "mosaic_gpu" in lowered(call, "cuda", x)
+
+
 def test_a_gradient_through_jit_in_a_kernel_is_right_or_refused():
     loss = jax.jit(lambda x: astype(x, "bfloat16", backend="inline").astype("float32").sum())
 
