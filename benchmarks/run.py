@@ -139,6 +139,12 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield mixed_precision.cpu_table()
         if importlib.util.find_spec("jax_cuda13_plugin"):
             yield mixed_precision.h100_table()
+        if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+            import trained_language_models
+            import trained_models
+
+            yield trained_language_models.divergence_table()
+            yield trained_models.errors_table()
     if "optimizer" in parts:
         yield optimizer.optimizer_table()
     if "functions" in parts:

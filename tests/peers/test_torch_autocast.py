@@ -1,214 +1,28 @@
-"""Published models under `jaxcast.autocast` and under `torch.autocast`, on the CPU.
+"""On published models, `jaxcast.autocast` is closer to float32 than `torch.autocast` is."""
 
-Each model is written in plain float32 JAX. Each side's error is measured against its own float32.
-"""
-
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-import pretrained
 import pytest
-import torch
-import torch.nn.functional as F
-import transformers
-from helpers import normal
-from huggingface_hub import hf_hub_download
-from jax import lax
-from safetensors.numpy import load_file
-
-import jaxcast
+from trained_language_models import MODELS, scores
+from trained_models import errors, flan_t5, gradients, minilm, resnet18, results
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-class Model(NamedTuple):
-    """Both functions take the same weights and inputs."""
-
-    weights: dict[str, np.ndarray]
-    inputs: np.ndarray
-    in_jax: Callable
-    in_torch: Callable
+@pytest.mark.parametrize("name", MODELS)
+def test_language_models(name):
+    found = scores(name)
+    assert found["jaxcast"].perplexity <= 1.2 * found["float32"].perplexity < 60
+    assert found["jaxcast"].divergence <= found["torch"].divergence / 2
 
 
-def from_transformers(module):
-    """A module's trainable weights, and its last hidden state as a function of such weights."""
-
-    def forward(weights, tokens):
-        return torch.func.functional_call(module, weights, (tokens.long(),)).last_hidden_state
-
-    return {name: x.detach().numpy() for name, x in module.named_parameters()}, forward
-
-
-def minilm():
-    module = transformers.BertModel.from_pretrained(pretrained.MODEL, add_pooling_layer=False)
-    weights, forward = from_transformers(module)
-    tokens = pretrained.load()[1]
-    return Model(weights, tokens, pretrained.embed, lambda *xs: forward(*xs).mean(1))
-
-
-def t5_buckets(length):
-    """Each of the nearest 8 distances has a bucket. The next 8 buckets reach to 128."""
-    offsets = np.arange(length) - np.arange(length)[:, None]
-    distances = np.abs(offsets)
-    far = 8 + np.floor(2 * np.log2(np.maximum(distances, 8) / 8)).astype(int)
-    return np.where(distances < 8, distances, np.minimum(far, 15)) + 16 * (offsets > 0)
-
-
-def t5_encoder(weights, tokens):
-    def norm(x, gain):
-        return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * gain
-
-    def stacked(name):
-        return jnp.stack([weights[f"encoder.block.{i}.layer.{name}.weight"] for i in range(8)])
-
-    attention = {name: stacked(f"0.SelfAttention.{name}") for name in "qkvo"}
-    dense = {name: stacked(f"1.DenseReluDense.{name}") for name in ("wi_0", "wi_1", "wo")}
-    gains = {"first": stacked("0.layer_norm"), "second": stacked("1.layer_norm")}
-    table = weights["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"]
-    bias = table[t5_buckets(tokens.shape[1])].transpose(2, 0, 1)
-
-    def layer(x, w):
-        y = norm(x, w["first"])
-        q, k, v = ((y @ w[name].T).reshape(*tokens.shape, 6, 64) for name in "qkv")
-        shares = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) + bias)
-        x += jnp.einsum("bhqk,bkhd->bqhd", shares, v).reshape(*tokens.shape, -1) @ w["o"].T
-        y = norm(x, w["second"])
-        return x + (jax.nn.gelu(y @ w["wi_0"].T) * (y @ w["wi_1"].T)) @ w["wo"].T, None
-
-    x, _ = lax.scan(layer, weights["shared.weight"][tokens], attention | dense | gains)
-    return norm(x, weights["encoder.final_layer_norm.weight"])
-
-
-@functools.cache
-def flan_t5():
-    name = "google/flan-t5-small"
-    weights, forward = from_transformers(transformers.T5EncoderModel.from_pretrained(name))
-    text = "Translate English to German: " + ", and ".join(pretrained.SENTENCES) + "."
-    tokens = transformers.AutoTokenizer.from_pretrained(name)([text]).input_ids
-    return Model(weights, np.int32(tokens), t5_encoder, forward)
-
-
-def resnet18_of(convolve, relu, max_pool, images):
-    """The features of ResNet-18, in either library. `convolve` includes the batch norm."""
-    x = max_pool(relu(convolve(images, "conv1", "bn1", 2)))
-    for block in (f"layer{stage}.{index}." for stage in (1, 2, 3, 4) for index in (0, 1)):
-        stride = 2 if block.endswith(".0.") and block != "layer1.0." else 1
-        y = relu(convolve(x, block + "conv1", block + "bn1", stride))
-        y = convolve(y, block + "conv2", block + "bn2", 1)
-        if stride == 2:
-            x = convolve(x, block + "downsample.0", block + "downsample.1", stride)
-        x = relu(x + y)
-    return x.mean((2, 3))
-
-
-def resnet18():
-    stored = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    weights = {name: x for name, x in stored.items() if name.endswith((".weight", ".bias"))}
-
-    def statistics(norm):
-        return stored[f"{norm}.running_mean"], stored[f"{norm}.running_var"]
-
-    def in_jax(w, images):
-        def convolve(x, name, norm, stride):
-            kernel, (mean, variance) = w[f"{name}.weight"], statistics(norm)
-            padding = [(kernel.shape[-1] // 2,) * 2] * 2
-            x = lax.conv_general_dilated(x, kernel, (stride, stride), padding)
-            gain = w[f"{norm}.weight"] / np.sqrt(variance + 1e-5)
-            mean, gain, bias = (it[:, None, None] for it in (mean, gain, w[f"{norm}.bias"]))
-            return (x - mean) * gain + bias
-
-        def max_pool(x):
-            padding = (0, 0), (0, 0), (1, 1), (1, 1)
-            return lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), padding)
-
-        features = resnet18_of(convolve, jax.nn.relu, max_pool, images)
-        return features @ w["fc.weight"].T + w["fc.bias"]
-
-    def in_torch(w, images):
-        def convolve(x, name, norm, stride):
-            kernel, (mean, variance) = w[f"{name}.weight"], map(torch.tensor, statistics(norm))
-            x = F.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
-            return F.batch_norm(x, mean, variance, w[f"{norm}.weight"], w[f"{norm}.bias"])
-
-        features = resnet18_of(convolve, F.relu, lambda x: F.max_pool2d(x, 3, 2, 1), images)
-        return F.linear(features, w["fc.weight"], w["fc.bias"])
-
-    # Noise at several scales, so that, as in a photograph, coarse features are the strongest.
-    octaves = (normal(4, 3, side, side, seed=side) for side in (2, 4, 8, 16, 32))
-    images = sum(jax.image.resize(x, (4, 3, 64, 64), "linear") for x in octaves) / 2
-    return Model(weights, np.asarray(images), in_jax, in_torch)
-
-
-def end_to_end(gradients):
-    return np.concatenate([np.ravel(gradients[name]) for name in sorted(gradients)])
-
-
-def in_precision(function, dtype):
-    return function if dtype == "float32" else jaxcast.autocast(function, dtype)
-
-
-def torch_forward(model, weights, dtype):
-    with torch.autocast("cpu", getattr(torch, dtype), enabled=dtype != "float32"):
-        return model.in_torch(weights, torch.tensor(model.inputs)).float()
-
-
-def results(model, dtype):
-    """JAX's and PyTorch's."""
-    ours = jax.jit(in_precision(model.in_jax, dtype))(model.weights, model.inputs)
-    theirs = torch_forward(model, jax.tree.map(torch.tensor, model.weights), dtype)
-    return np.asarray(ours), theirs.numpy()
-
-
-def gradients(model, dtype):
-    """Those of every weight. The cotangent is near 1, so PyTorch needs no loss scale."""
-    weights = {name: torch.tensor(x, requires_grad=True) for name, x in model.weights.items()}
-    result = torch_forward(model, weights, dtype)
-    cotangent = normal(*result.shape)
-    result.backward(torch.tensor(cotangent))
-
-    def loss(weights, inputs):
-        return jnp.vdot(in_precision(model.in_jax, dtype)(weights, inputs), cotangent)
-
-    ours = jax.jit(jax.grad(loss))(model.weights, model.inputs)
-    return end_to_end(ours), end_to_end({name: x.grad for name, x in weights.items()})
-
-
-def error(got, want):
-    return np.sqrt(np.square(got - want).sum(dtype=float) / np.square(want).sum(dtype=float))
-
-
-def errors(run, model):
-    """For bfloat16 and then float16, our relative error and PyTorch's."""
-    exact = run(model, "float32")
-    assert error(*exact) < 1e-4  # They are the same model.
-    found = []
-    for dtype in ("bfloat16", "float16"):
-        ours, theirs = map(error, run(model, dtype), exact)
-        print(f"{run.__name__} in {dtype}: {ours:.3%}, and in PyTorch {theirs:.3%}")
-        assert ours > 1e-4  # The products were narrowed.
-        found.append((ours, theirs))
-    return found
-
-
-def test_resnet18():
-    for ours, theirs in errors(results, resnet18()):
-        assert ours <= theirs
+@pytest.mark.parametrize("model", [resnet18, minilm])
+def test_results(model):
+    for ours, theirs in errors(results, model()):
+        assert 1e-4 < ours <= theirs
 
 
 @pytest.mark.parametrize("run", [results, gradients])
 def test_flan_t5(run):
     (ours, theirs), (ours_in_half, theirs_in_half) = errors(run, flan_t5())
-    assert ours <= theirs
-    assert ours_in_half < 2e-3 and np.isnan(theirs_in_half)  # Its activations pass 65504.
-
-
-def test_minilm():
-    (ours, theirs), (ours_in_half, theirs_in_half) = errors(results, minilm())
-    assert ours_in_half <= theirs_in_half
-    # PyTorch runs this model's attention as one kernel, whose scores stay float32. In bfloat16 we
-    # round them, as the result of any product. So here our error is a little larger.
-    assert ours < 1.25 * theirs
+    assert 1e-4 < ours <= theirs
+    assert 1e-4 < ours_in_half < 2e-3 and np.isnan(theirs_in_half)  # Its activations pass 65504.
