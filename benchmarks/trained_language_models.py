@@ -110,6 +110,10 @@ class Score(NamedTuple):
 def scores(name: str, length: int = 512) -> dict[str, Score]:
     """Those of our float32, of `jaxcast.autocast` and of `torch.autocast`, on `length` tokens."""
     module = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for layer in module.modules():
+        if isinstance(layer, transformers.Conv1D):
+            # The same values. In GPT-2's own layout, many CPUs take minutes in bfloat16.
+            layer.weight.data = layer.weight.data.T.contiguous().T
     tokens = np.int32(transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids)
     given, wanted = tokens[:length], tokens[1 : length + 1]
 

@@ -74,17 +74,20 @@ class Graph(Flow[frozenset[Value]]):
                 pending += new
         return found
 
+    def uses_of(self, node: Node) -> list[tuple[Node, int]]:
+        """Each node that takes one of this one's results, with the operand's place."""
+        return [use for value in results_of(node) for use in self._uses.get(value, ())]
+
     def uses_downstream(self, node: Node, passage: Passage) -> set[tuple[Node, int]]:
         """Each node, with the operand's place, that this one's results pass through."""
         found: set[tuple[Node, int]] = set()
         pending = [node]
         while pending:
-            for value in results_of(pending.pop()):
-                for user, place in self._uses.get(value, ()):
-                    passes = place in range(len(user.eqn.invars))[passage(user)]
-                    if passes and (user, place) not in found:
-                        found.add((user, place))
-                        pending.append(user)
+            for user, place in self.uses_of(pending.pop()):
+                passes = place in range(len(user.eqn.invars))[passage(user)]
+                if passes and (user, place) not in found:
+                    found.add((user, place))
+                    pending.append(user)
         return found
 
 

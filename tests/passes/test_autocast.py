@@ -143,8 +143,18 @@ def greedy(w, x):
         (lambda w, x: jnp.sin(x @ w @ w) @ w, ["float32"] * 3),
         (lambda w, x: lax.scan(lambda x, _: (x @ w, None), x, length=2)[0], ["bfloat16"]),
         (greedy, ["bfloat16", "float32"]),
+        (lambda w, x: ((x @ w + w[0]) * jnp.cos(x)).T @ x, ["float32", "float32"]),
+        (lambda w, x: (jnp.tanh(x @ w) * (x @ w)) @ w, ["bfloat16", "bfloat16", "float32"]),
     ],
-    ids=["feeds one", "reaches exp", "feeds arithmetic", "feeds the next iteration", "picks a row"],
+    ids=[
+        "layer",
+        "exp",
+        "arithmetic",
+        "next iteration",
+        "picks a row",
+        "bias and rotation",
+        "gate",
+    ],
 )
 def test_which_results_are_rounded(function, results):
     assert result_dtypes(autocast(function), PARAMS["layers"][0], X) == results
