@@ -30,9 +30,10 @@ def test_autocast_narrows_attention_and_leaves_the_logits(name, narrow):
     tokens = np.zeros((train_lm.BATCH, train_lm.LENGTH + 1), np.int32)
     loss = train_lm.loss_of(train_lm.SETUPS[name])
     program = Body(jax.make_jaxpr(loss)(jax.eval_shape(train_lm.initial, key), tokens, key))
-    *in_layers, logits = (
-        node for node in program.walk(into_own=True) if node.name == "dot_general"
-    )
+    dots = (node for node in program.walk(into_own=True) if node.name == "dot_general")
+    # Some versions of JAX need a second copy of a product for the CPU, under this algorithm.
+    for_the_cpu = jax.lax.DotAlgorithmPreset.F32_F32_F32
+    *in_layers, logits = (node for node in dots if node.params["precision"] != for_the_cpu)
     attention = [node for node in in_layers if node.operand_types[1].ndim > 3]
     assert [node.operand_types[1].dtype for node in attention] == [narrow, narrow]
     assert logits.operand_types[1].dtype == "float32"

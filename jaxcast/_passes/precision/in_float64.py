@@ -51,7 +51,7 @@ def in_float64(fn: Callable[_Args, _Result], /) -> Callable[_Args, _Result]:
     return _InFloat64(Pass, enter=_entering).around(fn)
 
 
-def _entering(x: Any, is_weight: bool) -> Any:
+def _entering(x: Any, weights: list[Any]) -> Any:
     return widened(x)
 
 
