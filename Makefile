@@ -96,8 +96,10 @@ NOT_ON_A_GPU := tests/examples tests/selfcheck tests/test_docs.py tests/backends
 test-gpu: $(GPU_BUILD)/.installed
 	$(MAKE) --keep-going -j1 gpu-casts gpu-bandwidth gpu-products gpu-passes gpu-scaled gpu-rest
 
+rehearse-gpu: SAMPLE = 50
 rehearse-gpu: $(VENV)/.group-test $(VENV)/.group-tools
-	$(MAKE) test-gpu PYTHON=$(BIN)/python PLATFORM=cpu GPU_WORKERS=2 GPU_BUILD=$(VENV)/rehearsal
+	$(MAKE) test-gpu PYTHON=$(BIN)/python PLATFORM=cpu GPU_WORKERS=2 SAMPLE=$(SAMPLE) \
+		GPU_BUILD=$(VENV)/rehearsal
 
 gpu-casts: $(GPU_BUILD)/.installed
 	$(DEVICE_TESTS) $(CASTS)
