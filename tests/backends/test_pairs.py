@@ -175,6 +175,7 @@ def test_from_complex(source, target, backend):
 
 
 @pytest.mark.parametrize("target", ["complex64", "complex128"])
+@pytest.mark.sweep
 def test_to_complex(target, backend):
     inputs = [hard(source, limit=3000) for source in NAMES]
     results = jax.jit(lambda xs: [jaxcast.astype(x, target, backend=backend) for x in xs])(inputs)

@@ -91,6 +91,7 @@ def test_dtypes_mean_what_they_do_to_jnp(dtype, enabled):
 
 
 @pytest.mark.parametrize("source", ["float64", "int64", "uint64"])
+@pytest.mark.sweep
 def test_64_bit_host_arrays_are_exact_without_x64(source, backend):
     x = hard(source)[:6000].reshape(-1, 2).T  # not contiguous
     for target in ["float32", "bfloat16", "int32", "uint8"]:

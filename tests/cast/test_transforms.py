@@ -89,6 +89,7 @@ def test_vmap_keeps_the_axis(backend):
     assert_same(got, reference.astype(x, "int4"))
 
 
+@pytest.mark.sweep
 def test_scan_and_remat(backend):
     x, keys = normal(4, 6), jax.random.split(jax.random.key(0), 4)
 

@@ -62,6 +62,7 @@ def test_training(nnx, network, name):
     assert (jax.jit(model)(x).argmax(1) == labels).mean() > 0.96
 
 
+@pytest.mark.sweep
 def test_a_whole_step_under_audit_runs_once(nnx, network):
     def step(model, optimizer, x):
         optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))

@@ -25,6 +25,7 @@ from jaxcast.checkpoint import load, quantization_config, save
 pytestmark = pytest.mark.filterwarnings("ignore:.*vLLM")
 
 
+@pytest.mark.sweep
 def test_compressed_tensors_come_back_with_the_same_values(path):
     tensors = model_of(SHARED)
     save(path, tensors, layout=CT)

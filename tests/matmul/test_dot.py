@@ -241,6 +241,7 @@ def test_the_random_bits_for_a_key_never_change():
     ]
 
 
+@pytest.mark.sweep
 def test_only_a_gradient_needs_a_key():
     x, w, _ = operands(4, 16, 16, ())
     assert_same(

@@ -125,6 +125,7 @@ def test_every_route_makes_the_roundings_that_it_is_given(platform, request):
 
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.sweep
 def test_rows_and_results_of_other_dtypes(rows):
     q, x = drawn(ScaledFormat("int8", 16), (9, 48)), normal(rows, 48)
     run = jax.jit(lambda x, q: dot(x, q, dtype=x.dtype))

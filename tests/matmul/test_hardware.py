@@ -101,6 +101,7 @@ def test_int8_sums_that_int32_cannot_hold(as_on_a_gpu):
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8"])
+@pytest.mark.sweep
 def test_extreme_scales_cancel(name, as_on_a_gpu):
     as_on_a_gpu()
     dot = jax.jit(functools.partial(dot_general, dimension_numbers=MATRIX, recipe=name))
@@ -110,6 +111,7 @@ def test_extreme_scales_cancel(name, as_on_a_gpu):
 
 
 @pytest.mark.parametrize(("recipe", "dtype"), [(None, "float16"), ("int8", "float32")])
+@pytest.mark.sweep
 def test_quantized_weights_with_a_scale_for_each_output(recipe, dtype, as_on_a_gpu):
     as_on_a_gpu()
     x, w, g = operands(12, 32, 256, ())

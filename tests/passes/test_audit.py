@@ -98,6 +98,7 @@ def test_casts_in_a_custom_backward_pass():
     assert (entry.stats.overflow, entry.stats.underflow) == (1, 1)
 
 
+@pytest.mark.sweep
 def test_jaxcast_calls_count_in_their_own_modes():
     def step(x, key):
         a = jaxcast.astype(x, "float16", rounding="up")  # up

@@ -85,6 +85,7 @@ def reverse(f):
     [(forward, forward), (forward, reverse), (reverse, forward), (reverse, forward, reverse)],
     ids=lambda directions: " of ".join(it.__name__ for it in directions),
 )
+@pytest.mark.sweep
 def test_higher_derivatives_are_narrow(directions):
     got, want = autocast(one_layer), functools.partial(one_layer, edit=by_hand)
     for direction in reversed(directions):

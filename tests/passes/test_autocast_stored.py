@@ -49,6 +49,7 @@ def write_each_layer(w, cache, x):
 
 
 @pytest.mark.parametrize(("step", "shape"), [(write, (12, 16)), (write_each_layer, (2, 12, 16))])
+@pytest.mark.sweep
 def test_a_cache_comes_back_in_its_own_dtype(step, shape):
     rows = X.astype("bfloat16")[None]
     function = lambda cache, x: autocast(step)(W, cache, x)  # noqa: E731

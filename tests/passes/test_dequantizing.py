@@ -424,6 +424,7 @@ def test_flax_linen(widened):
     assert widened == [(1, 3, 32)]
 
 
+@pytest.mark.sweep
 def test_flax_linen_under_scan_in_bfloat16(widened):
     nn = pytest.importorskip("flax.linen")
 
@@ -451,6 +452,7 @@ def test_flax_nnx(nnx, widened):
     assert widened == []
 
 
+@pytest.mark.sweep
 def test_equinox(widened):
     eqx = pytest.importorskip("equinox")
     small = jaxcast.tree.quantize(eqx.nn.MLP(32, 3, 32, 1, key=jax.random.key(0)), "mxfp4", axis=-1)

@@ -58,6 +58,7 @@ def test_a_masked_cause_is_passed_over(function):
     "function",
     [both, lambda x: both(x).sum(), lambda x: jnp.cumsum(both(x))[1], lambda x: rows(x).T @ x],
 )
+@pytest.mark.sweep
 def test_the_first_cause_that_is_not_masked(function):
     assert blamed(function) == "log"
 

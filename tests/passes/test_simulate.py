@@ -29,6 +29,7 @@ def assert_equivalent(function, edited, params, grad=jax.value_and_grad):
     assert not np.allclose(function(params, X), edited(params, X), rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_einsum_tied_embeddings_and_stacked_layers():
     params = {
         "table": normal(9, 40),
@@ -82,6 +83,7 @@ def test_flax_nnx(nnx):
     assert_equivalent(lambda layer, x: layer(x), edited, nnx.Linear(40, 8, rngs=nnx.Rngs(0)))
 
 
+@pytest.mark.sweep
 def test_equinox():
     eqx = pytest.importorskip("equinox")
 
@@ -164,6 +166,7 @@ def test_errors(function, recipe, words):
         simulate(function, recipe)(normal(40, 4), X)
 
 
+@pytest.mark.sweep
 def test_only_a_stochastic_gradient_needs_a_key():
     w, layer = normal(40, 4), simulate(lambda w, x: (x @ w).sum(), "nvfp4")
     want = dot_general(X, w, (((1,), (0,)), ((), ())), recipe="nvfp4", key=KEY).sum()

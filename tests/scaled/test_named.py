@@ -102,6 +102,7 @@ def test_zero_subnormal_huge_and_nonfinite_blocks(format, dtype):
 
 
 @pytest.mark.parametrize("format", ["mxfp8_e5m2", "mxfp4"])
+@pytest.mark.sweep
 def test_float64(format, x64):
     check(awkward_blocks("float64"), format)
     check(awkward_blocks("float64"), format, scale_rounding="up", rounding="to_odd")
@@ -172,6 +173,7 @@ def test_elements_from_another_quantizer_saturate():
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.sweep
 def test_vmap_scales_each_row_alone(format):
     x = normal(3, 40, 5) * f32([1, 100, 1e-3])[:, None, None]
     keys = jax.random.split(jax.random.key(0), 3)
@@ -183,6 +185,7 @@ def test_vmap_scales_each_row_alone(format):
 
 
 @pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp6_e2m3", "nvfp4"])
+@pytest.mark.sweep
 def test_fake_quantize_has_derivative_one(format):
     x, key = normal(3, 40), jax.random.key(0)
     fake = lambda x: fake_quantize(x, format, key=key, **NOISY)  # noqa: E731

@@ -42,6 +42,7 @@ def test_tensor_scale_of_shape_1():
     )
 
 
+@pytest.mark.sweep
 def test_trees():
     params = {"w": normal(40, 3), "v": normal(40, 3), "bias": normal(3), "step": np.int32(4)}
     small = jax.jit(lambda p: tree.quantize(p, "nvfp4", axis=0))(params)

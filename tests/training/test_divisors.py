@@ -63,6 +63,7 @@ def divisor_fields(optimizer, **extra):
 
 
 @pytest.mark.parametrize("name", DIVISORS)
+@pytest.mark.sweep
 def test_optax_optimizer(name):
     make = getattr(optax, name, None) or getattr(optax.contrib, name)
     options = {"learning_rate": 0.1, "momentum": 0.9, "key": 0, "base_optimizer": optax.adam(1)}
