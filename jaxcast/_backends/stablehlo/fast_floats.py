@@ -134,8 +134,12 @@ def widen_through_float16(work: LaneCast, source: Float, target: Float) -> Array
     top = resize(work.lanes, 16) << (16 - source.bits)
     half = unsigned(signed(top) >> spare) & ((1 << 15) | (1 << (15 - spare)) - 1)
     value = as_float(half, FLOAT16).astype(np.float32) * 2.0 ** (FLOAT16.bias - source.bias)
-    is_nan = Fields(work.lanes, source).is_nan
-    return select(is_nan, target.nan_code, unsigned(value)) if spare else unsigned(value)
+    if not spare:
+        return unsigned(value)
+    # Setting bits makes a NaN too. A select is not vectorised if its results go on to bfloat16.
+    return unsigned(value) | select(
+        Fields(work.lanes, source).is_nan, target.nan_code, 0, np.uint32
+    )
 
 
 def widen(work: LaneCast, source: Float, target: Float) -> Array | None:
