@@ -41,8 +41,8 @@ class _Count(NamedTuple):
             return cls(residue.astype(integer), count.astype(np.float32), count)
         if _is_number(count):
             wide = np.asarray(count, np.float64)
-            residue = np.fmod(wide, 2.0**63).astype(np.int64).astype(integer)
-            return cls(residue, wide.astype(np.float32), count)
+            wrapped = np.fmod(wide, 2.0**63).astype(np.int64).astype(integer)
+            return cls(wrapped, wide.astype(np.float32), count)
         return cls(count, count, count)  # Such as an axis for `vmap`, or a sharding.
 
     def value(self) -> Any:
