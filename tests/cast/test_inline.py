@@ -13,6 +13,8 @@ from jax.experimental import pallas as pl
 from jaxcast import FloatFormat, astype, random_bits, reference, round_to
 from jaxcast._selfcheck import samples
 
+pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+
 SR = {"rounding": "stochastic"}
 KEY = np.uint32([1, 2])
 MODES = [{}, {"rounding": "nearest_even", "overflow": "saturate"}, {"rounding": "up"}, SR]
