@@ -133,7 +133,9 @@ class _Compare(Pass):
         sizes, row = list(state.sizes), self._rows[node]
         here = tuple(state.iteration[depth] for depth in range(sizes[row].amax.ndim))
         total = _Sizes(*(x[here] for x in sizes[row])).plus(new)
-        sizes[row] = jax.tree.map(lambda x, update: x.at[here].set(update), sizes[row], total)
+        if here:  # `at[()]` makes an empty array, on which jax 0.11.2 crashes inside `shard_map`
+            total = jax.tree.map(lambda x, update: x.at[here].set(update), sizes[row], total)
+        sizes[row] = total
         return [result], state._replace(sizes=sizes)
 
     def fork(self, state: _State, axes: tuple[Any, ...]) -> _State:
