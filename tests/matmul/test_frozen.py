@@ -52,7 +52,8 @@ def no_kernel(monkeypatch):
 
 @pytest.fixture(params=["kernel", "no_kernel"])
 def route(request):
-    request.getfixturevalue(request.param)
+    if request.param != "either":
+        request.getfixturevalue(request.param)
     return request.param
 
 
@@ -101,10 +102,16 @@ def test_unit_rows_give_the_bits_of_dequantize(format):
     np.testing.assert_array_equal(got, dequantize(q).T)
 
 
-@pytest.mark.usefixtures("route")
-@pytest.mark.parametrize(("summed", "rows"), [(0, 1), (1, 2), (1, 9)])
+#: Many rows take the same route with or without the kernel.
+FEW_AND_MANY = [("kernel", 2), ("no_kernel", 2), ("either", 9)]
+
+
+@pytest.mark.parametrize(
+    ("route", "rows"), [("kernel", 1), ("no_kernel", 1), *FEW_AND_MANY], indirect=["route"]
+)
 @pytest.mark.sweep
-def test_extremes(summed, rows):
+def test_extremes(route, rows):
+    summed = int(rows > 1)
     run = jax.jit(lambda x, q: dot(x, q, matrix_numbers(summed)))
     for q, size in extreme_cases(summed).values():
         x = (np.random.default_rng(0).uniform(1, 2, (rows, 72)) * size).astype(np.float32)
@@ -123,10 +130,9 @@ def test_every_route_makes_the_roundings_that_it_is_given(platform, request):
         np.testing.assert_array_equal(got, x @ want.T)
 
 
-@pytest.mark.usefixtures("route")
-@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize(("route", "rows"), FEW_AND_MANY, indirect=["route"])
 @pytest.mark.sweep
-def test_rows_and_results_of_other_dtypes(rows):
+def test_rows_and_results_of_other_dtypes(route, rows):
     q, x = drawn(ScaledFormat("int8", 16), (9, 48)), normal(rows, 48)
     run = jax.jit(lambda x, q: dot(x, q, dtype=x.dtype))
     for dtype, error in [("bfloat16", 2**-8), ("float16", 2**-11)]:
@@ -163,7 +169,8 @@ SHAPES = [
 @pytest.mark.sweep
 def test_any_dimension_numbers(route):
     cases = [(normal(*x), drawn(INT4, shape, axis), n) for x, shape, axis, n, _ in SHAPES]
-    check(cases)
+    # What the kernel cannot read takes the same route in both runs, so it is computed in one.
+    check([case for case, row in zip(cases, SHAPES, strict=True) if row[-1] or route != "kernel"])
     taken = [takes_kernel(functools.partial(dot, numbers=n), x, q) for x, q, n in cases]
     assert taken == [row[-1] and route == "kernel" for row in SHAPES]
 

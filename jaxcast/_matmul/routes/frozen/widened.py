@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 from jax import Array
 
@@ -12,6 +14,7 @@ from jaxcast._matmul.factors import Factor
 from jaxcast._matmul.routes.frozen.decoding import decoded
 from jaxcast._matmul.routes.job import Job
 from jaxcast._scaled.quantize import dequantize
+from jaxcast._scaled.quantized import Quantized
 from jaxcast._xla import ordering
 
 
@@ -21,12 +24,9 @@ def multiply(job: Job) -> Array:
     x, scale = ordering.together(job.dense_rows(), q.scale, platform)
     q = dataclasses.replace(q, scale=scale)
     stays_narrow = platform != "cpu" and x.dtype == q.dtype  # a CPU has no narrow dots
-    first, *later = dtypes = *job.second.roundings, x.dtype if stays_narrow else product.sum_dtype
-    if platform == "cpu" and not job.target.is_partitioned:
-        # `dequantize` uses the processor's arithmetic where it can.
-        weights = functools.reduce(astype, later, dequantize(q, first))
-    else:
-        weights = decoded(q, dtypes, platform)
+    dtypes = *job.second.roundings, x.dtype if stays_narrow else product.sum_dtype
+    is_whole_on_a_cpu = platform == "cpu" and not job.target.is_partitioned
+    weights = _dequantized(q, dtypes) if is_whole_on_a_cpu else decoded(q, dtypes, platform)
     total = product.sum(astype(x, weights.dtype), weights, dtype=product.sum_dtype)
     return astype(total, product.dtype)
 
@@ -34,5 +34,9 @@ def multiply(job: Job) -> Array:
 def as_a_factor(job: Job) -> Job:
     """For a convolution or a ragged dot."""
     q = job.second.weights()
-    first, *later = *job.second.roundings, q.dtype
-    return job._replace(second=Factor(functools.reduce(astype, later, dequantize(q, first))))
+    return job._replace(second=Factor(_dequantized(q, (*job.second.roundings, q.dtype))))
+
+
+def _dequantized(q: Quantized, dtypes: Sequence[Any]) -> Array:
+    """As `decoded`, but with the processor's arithmetic where that is exact."""
+    return functools.reduce(astype, dtypes[1:], dequantize(q, dtypes[0]))
