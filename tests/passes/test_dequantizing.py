@@ -404,8 +404,10 @@ def test_export_of_host_arrays_stacked_under_vmap():
 def test_autocast_leaves_its_products():
     function = jaxcast.autocast(dequantizing(lambda w, x: layer(x, w[0]) @ x.T))
     nodes = Body(jax.make_jaxpr(function)(stack(), X)).walk()
-    (dot,) = (node for node in nodes if node.name == "dot_general" and not node.is_own)
-    assert dot.operand_types[0].dtype == "bfloat16"
+    dots = [node for node in nodes if node.name == "dot_general" and not node.is_own]
+    # The one other product, which may have a branch for each platform.
+    operands = {(aval.dtype.name, aval.shape) for dot in dots for aval in dot.operand_types}
+    assert operands == {("bfloat16", (3, 32)), ("bfloat16", (32, 3))}
 
 
 def test_flax_linen(widened):
