@@ -13,6 +13,9 @@ _VERSION = jax.__version_info__
 #: The `inline` argument that keeps a `jit` out of the enclosing jaxpr.
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
+#: The parameter of a `composite` that holds its jaxpr.
+COMPOSITE_BODY = "call_jaxpr" if _VERSION >= (0, 11) else "jaxpr"
+
 #: The first jax that computes with the 6-bit floats and float8_e5m3fnu. Earlier ones name them.
 FIRST_WITH_NEWER_FLOATS = "0.12.2"
 HAS_NEWER_FLOATS = _VERSION >= (0, 12, 2)

@@ -55,7 +55,7 @@ def composite(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -
     """The same marker, around the rewritten body."""
     body = functools.partial(rewriter.run, node.bodies[0])
     jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(operands, state)
-    results = node.bind(jax.tree.leaves((operands, state)), jaxpr=jaxpr)
+    results = node.bind(jax.tree.leaves((operands, state)), **{_compat.COMPOSITE_BODY: jaxpr})
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
