@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -71,7 +71,7 @@ class Arguments:
             if slot is _ARRAY or slot is _ORIGINAL
         ]
         #: The function, or else the model's class, with which the call's traces are to be freed.
-        self.owner = type(fn)
+        self.owner: Any = type(fn)
         if slots and (inspect.isfunction(slots[0]) or _wraps_a_function(slots[0])):
             self.owner, slots[0] = slots[0], _Weak(slots[0])
         self.layout = Layout(slots, (outer, inner))
@@ -92,8 +92,7 @@ class Arguments:
         return self.layout.structures, *slots, *settings
 
 
-@functools.lru_cache(1024)
-def _role(kind: type) -> Literal["array", "quantized", "nnx", "model", "container", "other"]:
+def _role_of(kind: type) -> Literal["array", "quantized", "nnx", "model", "container", "other"]:
     if issubclass(kind, jax.Array):
         return "array"
     if issubclass(kind, Quantized):
@@ -103,6 +102,9 @@ def _role(kind: type) -> Literal["array", "quantized", "nnx", "model", "containe
     if jax.tree_util.is_tree_node(kind):
         return "model" if kind.__dictoffset__ else "container"
     return "other"
+
+
+_role: Callable[[type], str] = functools.lru_cache(1024)(_role_of)
 
 
 def _slot(leaf: Any) -> Any:

@@ -86,7 +86,8 @@ class Driver:
         values, structure = jax.tree.flatten(arrays, is_dense)
         types = [jaxprs.type_of(x.data, x.dtype) if is_quantized(x) else x for x in values]
         jaxpr = jax.make_jaxpr(lambda *xs: function(jax.tree.unflatten(structure, xs)))(*types)
-        inputs = [Input(*it, is_quantized(x)) for it, x in zip(function.paths, values, strict=True)]
+        pairs = zip(function.paths, values, strict=True)
+        inputs = [Input(path, place, is_quantized(x)) for (path, place), x in pairs]
         return rewrite(self.make_pass(inputs, *self.settings), jaxpr, values, extra)
 
 

@@ -52,7 +52,8 @@ class Rewriter:
             has_rules = node.kind in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP) and not node.is_own
             if has_rules and self.rule.looks_in_rules(node):
                 targets.append(node)
-        targets += filter(self.rule.opens, body.walk(into_own=self.rule.enters_own_calls))
+        reachable = body.walk(into_own=self.rule.enters_own_calls)
+        targets += [node for node in reachable if self.rule.opens(node)]
         for target in targets:
             while target is not None and target not in self._entered:
                 self._entered.add(target)
