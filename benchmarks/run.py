@@ -22,6 +22,7 @@ import lone_casts
 import mixed_precision
 import narrow
 import optimizer
+import precision
 import scaled
 import training
 import whole
@@ -48,6 +49,7 @@ PARTS = (
     "autocast",
     "optimizer",
     "functions",
+    "precision",
 )
 
 
@@ -149,6 +151,10 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield optimizer.optimizer_table()
     if "functions" in parts:
         yield functions.functions_table()
+    if "precision" in parts:
+        yield precision.float64_table()
+        yield precision.emulate_table()
+        yield precision.audit_table()
     if "loading" in parts and sys.platform == "linux":
         yield loading.loading_table()
 

@@ -20,6 +20,8 @@ from jaxcast._passes.audit.report import Entry, Origin, Report
 from jaxcast._passes.autocast.autocast import autocast
 from jaxcast._passes.dequantize.dequantizing import dequantizing
 from jaxcast._passes.harden import harden
+from jaxcast._passes.precision.audit_rounding import audit_rounding
+from jaxcast._passes.precision.emulate import emulate
 from jaxcast._passes.precision.in_float64 import in_float64
 from jaxcast._passes.simulate.simulate import simulate
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
@@ -41,11 +43,13 @@ __all__ = [
     "astype",
     "audit",
     "audit_products",
+    "audit_rounding",
     "autocast",
     "checkpoint",
     "dequantize",
     "dequantizing",
     "dot_general",
+    "emulate",
     "explain",
     "fake_quantize",
     "harden",

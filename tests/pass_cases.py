@@ -15,6 +15,7 @@ INNER_PASSES = {
     "simulate": lambda fn: jaxcast.simulate(fn, jaxcast.Recipe(None, "bfloat16", None)),
     "autocast": jaxcast.autocast,
     "dequantizing": jaxcast.dequantizing,
+    "emulate": lambda fn: jaxcast.emulate(fn, jaxcast.FloatFormat(8, 20)),
 }
 PASSES = INNER_PASSES | {
     "audit": lambda fn: without_report(jaxcast.audit(fn)),
@@ -24,7 +25,9 @@ each_pass = pytest.mark.parametrize("wrap", PASSES.values(), ids=PASSES)
 
 #: Under this a dropout draws other numbers, and `autocast` finds no float32 product.
 WIDE = {"in_float64": jaxcast.in_float64}
-each_call = pytest.mark.parametrize("wrap", (PASSES | WIDE).values(), ids=PASSES | WIDE)
+#: `audit_rounding` compiles two programs, where the others compile one.
+CALLS = PASSES | WIDE | {"audit_rounding": lambda fn: without_report(jaxcast.audit_rounding(fn))}
+each_call = pytest.mark.parametrize("wrap", CALLS.values(), ids=CALLS)
 each_inner_pass = pytest.mark.parametrize(
     "wrap", (INNER_PASSES | WIDE).values(), ids=INNER_PASSES | WIDE
 )
