@@ -216,14 +216,13 @@ def test_scales_fuse_into_the_products_on_an_h100(name, cuda_plugin):
 
 
 def test_the_backward_products_have_no_fast_accumulation_on_an_h100(cuda_plugin):
-    """Its instructions for fp8 have fast accumulation, and XLA's kernels add up nothing beside."""
+    """XLA's own kernels use it for any dot of fp8 values, whatever the precision."""
     import h100
 
-    tiles = "block_m: 128 block_n: 128 block_k: 64 num_stages: 2 num_warps: 4 num_ctas: 1"
-    shapes = bfloat16(*[(2048, 2048)] * 3)
-    ptx = h100.compiled(layer("fp8"), *shapes, xla_gpu_override_gemm_autotuner=tiles).dump(".ptx")
-    kernels = (re.findall(r"mma\S*\.f32\.(\w+\.\w+)", it) for it in "".join(ptx).split(".entry "))
-    assert sorted(it[0] for it in kernels if it) == ["bf16.bf16", "bf16.bf16", "e4m3.e4m3"]
+    text = h100.compiled(layer("fp8"), *bfloat16(*[(2048, 2048)] * 3)).program.as_text()
+    types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
+    dots = re.findall(r" dot\((%[\w.-]+), (%[\w.-]+)\).*operand_precision={highest", text)
+    assert [[types[name] for name in dot] for dot in dots] == [["bf16", "bf16"]] * 2
 
 
 def dot_operands(compiled):
