@@ -36,9 +36,9 @@ def ordinary(x: Any) -> Array:
 
 
 def measured(measure: Callable[..., Any], *arrays: Any) -> Any:
-    """A few numbers about some arrays, which every device gets. The compiler shards the work."""
-    arrays = tuple(map(ordinary, arrays))
-    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    """Numbers about some pytrees, which every device gets. The compiler shards the work."""
+    arrays = jax.tree.map(ordinary, arrays)
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
         everywhere = jax.NamedSharding(mesh, jax.P())
         measure = jax.sharding.auto_axes(measure, axes=mesh.explicit_axes, out_sharding=everywhere)

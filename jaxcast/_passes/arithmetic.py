@@ -79,7 +79,7 @@ def _linear(node: Node) -> slice:
     return EVERY_OPERAND if is_sum else _scaled(node)
 
 
-def _whole(node: Node) -> slice:
+def same_array(node: Node) -> slice:
     """The same array but for its layout and dtype. Two parts of an array are not the same."""
     places = _moved(node)
     return places if len(node.eqn.invars) == 1 and node.name not in _PARTS else NO_OPERAND
@@ -176,7 +176,7 @@ def _summed_squares(graph: Graph, node: Node) -> tuple[set[Value], Any]:
     if product_of(node) and node.result_types[0].size * _terms(node) == node.operand_types[0].size:
         return _common_operand(graph, node), _terms(node)  # Each row times itself.
     if node.name == "gather":  # The diagonal of a Gram matrix.
-        for gram in makers_of(graph.upstream(graph.operands[node][0], _whole)):
+        for gram in makers_of(graph.upstream(graph.operands[node][0], same_array)):
             if product_of(gram):
                 return _common_operand(graph, gram), _terms(gram)
     if node.name == "reduce_sum":
@@ -208,7 +208,7 @@ def _squared_by(graph: Graph, node: Node) -> set[Value]:
 
 
 def _common_operand(graph: Graph, node: Node) -> set[Value]:
-    first, second = (graph.upstream(values, _whole) for values in graph.operands[node][:2])
+    first, second = (graph.upstream(values, same_array) for values in graph.operands[node][:2])
     return first & second
 
 

@@ -122,7 +122,7 @@ def _block_shape(q: Quantized) -> Shape:
 def _reshaped_block(old: Shape, block: Shape, new: Shape) -> Shape | None:
     """The shape of the same blocks, in an array of shape `new`."""
     result = [1] * len(new)
-    for old_axes, new_axes in _regrouped(old, new):
+    for old_axes, new_axes in regrouped(old, new):
         # Axes that are merged or split must hold each block as one run of elements.
         run = math.prod(block[axis] for axis in old_axes)
         if _run_as_block(run, [old[axis] for axis in old_axes]) != [block[i] for i in old_axes]:
@@ -135,7 +135,7 @@ def _reshaped_block(old: Shape, block: Shape, new: Shape) -> Shape | None:
     return tuple(result)
 
 
-def _regrouped(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def regrouped(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest groups of old and of new axes that hold the same elements, but for size 1."""
     old_axes = iter(axis for axis, length in enumerate(old) if length != 1)
     new_axes = iter(axis for axis, length in enumerate(new) if length != 1)

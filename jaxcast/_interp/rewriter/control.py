@@ -25,12 +25,14 @@ def call(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Ste
 
 
 def _constrained(values: list[Any], shardings: Sequence[Any] | None) -> list[Any]:
-    return [
-        jaxprs.sharded_as(as_array(value), sharding)
-        if isinstance(sharding, jax.NamedSharding)
-        else value
-        for value, sharding in zip(values, shardings or [None] * len(values), strict=True)
-    ]
+    def constrained(value: Any, sharding: Any) -> Any:
+        if not isinstance(sharding, jax.NamedSharding):
+            return value
+        if isinstance(value, Carried):
+            return value.sharded_as(sharding)
+        return jaxprs.sharded_as(value, sharding)
+
+    return list(map(constrained, values, shardings or [None] * len(values)))
 
 
 def remat(rewriter: Rewriter, node: Node, operands: list[Any], state: Any) -> Step:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax import Array
 
+from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
 
 #: The scope of `autocast`'s bfloat16 products. A `custom_jvp` there holds one product, and only
@@ -32,6 +33,10 @@ class Carried:
     def restacked(self, stacks: Sequence[Any], index: Array) -> Carried | None:
         """If this is row `index` of one of a `scan`'s stacks, all such rows, with no copy."""
         return None
+
+    def sharded_as(self, sharding: Any) -> Any:
+        """What passes into or out of a `jit` that names this sharding for the array."""
+        return jaxprs.sharded_as(self.array(), sharding)
 
     def entering_shards(self, spec: Any, mesh: Any) -> tuple[Any, Any]:
         """What to give a `shard_map` that splits the array by `spec`, and how to split that."""
