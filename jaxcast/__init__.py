@@ -18,6 +18,7 @@ from jaxcast._passes.audit.audit import audit
 from jaxcast._passes.audit.audit_products import audit_products
 from jaxcast._passes.audit.report import Entry, Origin, Report
 from jaxcast._passes.autocast.autocast import autocast
+from jaxcast._passes.calibrate.quantize_weights import quantize_weights
 from jaxcast._passes.dequantize.dequantizing import dequantizing
 from jaxcast._passes.harden import harden
 from jaxcast._passes.precision.audit_rounding import audit_rounding
@@ -56,6 +57,7 @@ __all__ = [
     "in_float64",
     "optim",
     "quantize",
+    "quantize_weights",
     "random_bits",
     "reference",
     "round_gradient",
