@@ -2,7 +2,7 @@ import jax
 import pytest
 from narrow_cases import float32_products  # noqa: F401
 
-from jaxcast._matmul.routes.job import Target
+from jaxcast._matmul.routes.task import Target
 
 
 @pytest.fixture

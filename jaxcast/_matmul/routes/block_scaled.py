@@ -19,8 +19,8 @@ from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.product import MATRICES, FactorAxes, as_matrices, joined
 from jaxcast._matmul.rounding import Rounder
-from jaxcast._matmul.routes.job import Job
 from jaxcast._matmul.routes.scaling import times_both_on_a_gpu
+from jaxcast._matmul.routes.task import Task
 from jaxcast._scaled.quantized import Quantized, blocks_in
 
 _E4M3, _E5M2, _FLOAT4 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
@@ -56,18 +56,20 @@ def _scale_dtype(factor: Any, axes: FactorAxes) -> str | None:
     return q.scale.dtype.name if is_taken and is_one_array else None
 
 
-def suits(job: Job) -> bool:
-    product = job.product
-    if not (job.target.has_block_scaled_cores and product.is_dot):
+def suits(task: Task) -> bool:
+    product = task.product
+    if not (task.target.has_block_scaled_cores and product.is_dot):
         return False
     if not all(isinstance(n, int) and n > 0 for shape in product.shapes for n in shape):
         return False
-    first, second = map(_scale_dtype, (job.first, job.second), job.axes)
+    first, second = map(_scale_dtype, (task.first, task.second), task.axes)
     return product.sum_dtype == np.float32 and first is not None and first == second
 
 
-def multiply(job: Job) -> Array:
-    data, scales, tensor_scales = zip(*map(_parts, (job.first, job.second), job.axes), strict=True)
+def multiply(task: Task) -> Array:
+    data, scales, tensor_scales = zip(
+        *map(_parts, (task.first, task.second), task.axes), strict=True
+    )
     total = lax.scaled_dot(
         *data,
         lhs_scale=scales[0],
@@ -76,7 +78,7 @@ def multiply(job: Job) -> Array:
         preferred_element_type=np.float32,
     )
     total = times_both_on_a_gpu(total, *tensor_scales)
-    return job.product.from_matrices(astype(total, job.product.dtype))
+    return task.product.from_matrices(astype(total, task.product.dtype))
 
 
 def _parts(factor: Any, axes: FactorAxes) -> tuple[Array, Array, Array]:

@@ -20,7 +20,7 @@ from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.operations import Part
 from jaxcast._matmul.product import Product
 from jaxcast._matmul.routes import table
-from jaxcast._matmul.routes.job import Job, Target
+from jaxcast._matmul.routes.task import Target, Task
 from jaxcast._scaled.quantize import with_derivative_of
 
 
@@ -67,23 +67,23 @@ def _abstract_eval(first: Any, *_: Any, product: Product, vmaps: Any, structure:
 
 def _lower(ctx: _jax.Context, *leaves: Any, product: Product, vmaps: Any, structure: Any) -> Any:
     def of_leaves(*leaves: Array) -> Array:
-        return _under_vmaps(Job(Target.of(ctx), product, *structure.unflatten(leaves)), vmaps)
+        return _under_vmaps(Task(Target.of(ctx), product, *structure.unflatten(leaves)), vmaps)
 
     return _jax.lower_function(of_leaves, ctx, *leaves)
 
 
-def _under_vmaps(job: Job, vmaps: Sequence[_Vmap]) -> Array:
+def _under_vmaps(task: Task, vmaps: Sequence[_Vmap]) -> Array:
     """With frozen weights it is all one larger dot, so that the table counts every row."""
-    target, product, *operands = job
-    rounds_each_example = target.has_block_scaled_cores and job.first.rounder is not None
-    if product.is_dot and isinstance(job.second, Frozen) and not rounds_each_example:
+    target, product, *operands = task
+    rounds_each_example = target.has_block_scaled_cores and task.first.rounder is not None
+    if product.is_dot and isinstance(task.second, Frozen) and not rounds_each_example:
         for size, *maps in vmaps:
             mapped = [part for part, it in zip(product.factors, maps, strict=True) if it]
             product = product.with_leading_axis(size, mapped)
         vmaps = ()
 
     def function(*operands: Any) -> Array:
-        return table.computed(Job(target, product, *operands))
+        return table.computed(Task(target, product, *operands))
 
     for size, *maps in vmaps:
         function = jax.vmap(function, (*(0 if it else None for it in maps), 0), axis_size=size)

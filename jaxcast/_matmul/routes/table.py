@@ -10,24 +10,24 @@ from jax import Array
 from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.routes import block_scaled, sums
 from jaxcast._matmul.routes.frozen import by_channel, in_sum, kernel, widened
-from jaxcast._matmul.routes.job import Job
+from jaxcast._matmul.routes.task import Task
 
 
 class ProductRoute(NamedTuple):
-    #: Gives the product, or else a simpler job, for which the table is read again.
-    take: Callable[[Job], Array | Job]
+    #: Gives the product, or else a simpler task, for which the table is read again.
+    take: Callable[[Task], Array | Task]
     #: What the second factor must be.
     second: type
     platforms: tuple[str, ...]
     most_rows: int | None = None
     #: What else it needs: of the formats, above all.
-    suits: Callable[[Job], bool] = lambda job: True
+    suits: Callable[[Task], bool] = lambda task: True
 
-    def fits(self, job: Job) -> bool:
-        if not isinstance(job.second, self.second) or job.target.platform not in self.platforms:
+    def fits(self, task: Task) -> bool:
+        if not isinstance(task.second, self.second) or task.target.platform not in self.platforms:
             return False
-        rows, most = job.row_count, self.most_rows
-        return (most is None or (isinstance(rows, int) and 0 < rows <= most)) and self.suits(job)
+        rows, most = task.row_count, self.most_rows
+        return (most is None or (isinstance(rows, int) and 0 < rows <= most)) and self.suits(task)
 
 
 _CPU, _CUDA, _NOT_CPU, _ALL = ("cpu",), ("cuda",), ("cuda", "other"), ("cpu", "cuda", "other")
@@ -37,7 +37,7 @@ _FEW, _ANY = 8, None
 #: A product takes the first route that fits it.
 ROUTES = (
     ProductRoute(block_scaled.multiply, object, _CUDA, _ANY, block_scaled.suits),
-    ProductRoute(widened.as_a_factor, Frozen, _ALL, _ANY, lambda job: not job.product.is_dot),
+    ProductRoute(widened.as_a_factor, Frozen, _ALL, _ANY, lambda task: not task.product.is_dot),
     ProductRoute(by_channel.scales_before, Frozen, _NOT_CPU, _ANY, by_channel.suits_a_cotangent),
     ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.suits_narrow_rows),
     ProductRoute(kernel.multiply, Frozen, _CPU, _FEW, kernel.suits),
@@ -51,7 +51,7 @@ ROUTES = (
 )
 
 
-def computed(job: Job) -> Array:
-    """The job's product, in its own dtype."""
-    result = next(route for route in ROUTES if route.fits(job)).take(job)
-    return computed(result) if isinstance(result, Job) else result
+def computed(task: Task) -> Array:
+    """The task's product, in its own dtype."""
+    result = next(route for route in ROUTES if route.fits(task)).take(task)
+    return computed(result) if isinstance(result, Task) else result

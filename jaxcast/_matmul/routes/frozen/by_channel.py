@@ -13,8 +13,8 @@ from jaxcast._formats.parser import parse_scaled
 from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.operations import RESULT
 from jaxcast._matmul.routes.frozen.decoding import for_each_element
-from jaxcast._matmul.routes.job import Job
 from jaxcast._matmul.routes.scaling import FLOAT32_RANGE
+from jaxcast._matmul.routes.task import Task
 from jaxcast._scaled.elements import is_moderate
 from jaxcast._scaled.quantized import Quantized, blocks_in
 
@@ -31,31 +31,31 @@ def _scales(q: Quantized, spanned: Sequence[int]) -> Array:
     return jnp.broadcast_to(for_each_element(astype(q.scale, np.float32), q), shape)
 
 
-def scales_can_wait(job: Job) -> bool:
+def scales_can_wait(task: Task) -> bool:
     """Whether each sum has one scale."""
-    return _has_one_scale_along(job.second, job.axes[1].summed)
+    return _has_one_scale_along(task.second, task.axes[1].summed)
 
 
-def suits_narrow_rows(job: Job) -> bool:
+def suits_narrow_rows(task: Task) -> bool:
     """Whether both factors may reach the hardware narrow."""
-    return job.first.scale is not None and scales_can_wait(job)
+    return task.first.scale is not None and scales_can_wait(task)
 
 
-def scales_after(job: Job) -> Job:
-    q = job.second.weights()
-    return job._replace(second=Factor(q.data, _scales(q, job.axes[1].summed)))
+def scales_after(task: Task) -> Task:
+    q = task.second.weights()
+    return task._replace(second=Factor(q.data, _scales(q, task.axes[1].summed)))
 
 
-def suits_a_cotangent(job: Job) -> bool:
-    return job.product.wanted != RESULT and _has_one_scale_along(job.second, job.axes[1].kept)
+def suits_a_cotangent(task: Task) -> bool:
+    return task.product.wanted != RESULT and _has_one_scale_along(task.second, task.axes[1].kept)
 
 
-def scales_before(job: Job) -> Job:
+def scales_before(task: Task) -> Task:
     """The backward product sums along the channels, so the cotangent takes their scales first."""
-    product, q, weight = job.product, job.second.weights(), job.product.factors[1]
-    scale = product.of(product.wanted, weight).placed(weight, _scales(q, job.axes[1].kept))
-    scaled = job.first.dense(product.sum_dtype) * astype(scale, product.sum_dtype)
+    product, q, weight = task.product, task.second.weights(), task.product.factors[1]
+    scale = product.of(product.wanted, weight).placed(weight, _scales(q, task.axes[1].kept))
+    scaled = task.first.dense(product.sum_dtype) * astype(scale, product.sum_dtype)
     # Float16 has not the range for a gradient that is yet to be multiplied by the elements.
     if product.dtype.name in FLOAT32_RANGE:
         scaled = astype(scaled, product.dtype)
-    return job._replace(first=Factor(scaled), second=Factor(q.data))
+    return task._replace(first=Factor(scaled), second=Factor(q.data))

@@ -15,14 +15,14 @@ from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import format_of
 from jaxcast._matmul.product import in_order, joined
 from jaxcast._matmul.routes.frozen.decoding import decoded, decoder, for_each_element
-from jaxcast._matmul.routes.job import Job
+from jaxcast._matmul.routes.task import Task
 from jaxcast._scaled.quantized import Quantized
 
 
-def multiply(job: Job) -> Array:
-    product, platform, (x_axes, axes) = job.product, job.target.platform, job.axes
-    x, q = astype(job.dense_rows(), product.sum_dtype), job.second.weights()
-    dtypes, shared = (*job.second.roundings, x.dtype), sorted(axes.batch + axes.summed)
+def multiply(task: Task) -> Array:
+    product, platform, (x_axes, axes) = task.product, task.target.platform, task.axes
+    x, q = astype(task.dense_rows(), product.sum_dtype), task.second.weights()
+    dtypes, shared = (*task.second.roundings, x.dtype), sorted(axes.batch + axes.summed)
     partner = dict(zip(axes.batch + axes.summed, x_axes.batch + x_axes.summed, strict=True))
     rows = joined(x, [x_axes.kept, *([partner[axis]] for axis in shared)])
 

@@ -19,7 +19,7 @@ from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import optional
 from jaxcast._formats.formats import Float, Format, format_of
 from jaxcast._matmul.product import FactorAxes, in_order
-from jaxcast._matmul.routes.job import Job
+from jaxcast._matmul.routes.task import Task
 from jaxcast._scaled.quantized import Quantized, blocks_in
 
 
@@ -95,21 +95,23 @@ def plan(q: Quantized, axes: FactorAxes, rows: int, *, stacked: bool) -> KernelC
     return KernelCall(own_axes[skipped : stack.stop], outputs, sizes)
 
 
-def _call(job: Job) -> KernelCall | None:
-    return plan(job.second.stack, job.axes[1], job.row_count, stacked=job.second.layer is not None)
+def _call(task: Task) -> KernelCall | None:
+    return plan(
+        task.second.stack, task.axes[1], task.row_count, stacked=task.second.layer is not None
+    )
 
 
-def suits(job: Job) -> bool:
+def suits(task: Task) -> bool:
     """It decodes to float32, with no other rounding, and the compiler cannot split it."""
-    if job.product.sum_dtype != np.float32 or job.second.roundings or job.target.is_partitioned:
+    if task.product.sum_dtype != np.float32 or task.second.roundings or task.target.is_partitioned:
         return False
-    return _call(job) is not None and choice.has_product_kernel(job.target.platform)
+    return _call(task) is not None and choice.has_product_kernel(task.target.platform)
 
 
-def multiply(job: Job) -> Array:
-    product, q, (x_axes, axes), call = job.product, job.second.stack, job.axes, _call(job)
+def multiply(task: Task) -> Array:
+    product, q, (x_axes, axes), call = task.product, task.second.stack, task.axes, _call(task)
     assert call is not None
-    x, sizes = astype(job.dense_rows(), np.float32), call.sizes
+    x, sizes = astype(task.dense_rows(), np.float32), call.sizes
     of_x, of_weights = map(product.destinations, product.factors)
 
     # The kernel takes [matrices, rows, summed]. Name each of those axes by the weights' own, or as
@@ -127,7 +129,7 @@ def multiply(job: Job) -> Array:
     shape = [product.shapes[product.wanted][axis] for axis in order]
     rest = [*optional(q.zero_point), *optional(q.tensor_scale)]
     if sizes["batch"] < sizes["matrices"]:
-        rest.append(astype(job.second.layer, np.int32))
+        rest.append(astype(task.second.layer, np.int32))
     result = jax.ffi.ffi_call(libraries.PRODUCT_TARGET, jax.ShapeDtypeStruct(shape, np.float32))(
         rows,
         q.data,

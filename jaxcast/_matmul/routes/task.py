@@ -28,7 +28,7 @@ class Target(NamedTuple):
         return Target(_jax.platform(ctx), *(fact(ctx) for fact in facts))
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     target: Target
     product: Product
     first: Factor
