@@ -28,7 +28,7 @@ from jaxcast._passes.simulate.simulate import simulate
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CastError",
