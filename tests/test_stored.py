@@ -68,6 +68,13 @@ def test_stats_report_and_error(stored):
     assert isinstance(stored["error"], jaxcast.CastError) and "1e+09" in str(stored["error"])
 
 
+def test_stats_that_were_stored_as_five_leaves(unpickle):
+    stored = unpickle("stats_structure.pickle")
+    leaves, structure = stored["leaves"], stored["structure"]
+    for counts in (structure.unflatten(leaves)["counts"], jaxcast.CastStats(*leaves)):
+        assert dataclasses.astuple(counts + counts) == (8, 0, 2, 2, 6)
+
+
 def test_formats_and_recipes_equal_new_ones(second):
     made_today = {
         "scaled format": ScaledFormat(

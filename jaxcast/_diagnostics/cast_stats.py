@@ -8,8 +8,9 @@ the count, so `psum`, or a sum over the leaves of a batch, gives an exact total 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,11 @@ from jaxcast._cast.scope import own_code
 from jaxcast._diagnostics.tables import Table
 
 _NAMES = "size", "nan", "overflow", "underflow", "inexact"
+#: The names of the pytree's children, and the count that each holds.
+_PARTS = {f"{name}_parts": name for name in _NAMES}
 _PERIOD = 2.0**32
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 class _Count(NamedTuple):
@@ -82,8 +87,25 @@ def _is_readable(x: Any) -> bool:
     return _is_number(x)
 
 
-@jax.tree_util.register_pytree_with_keys_class
+def _or_from_parts(init: _Init) -> _Init:
+    """Lets JAX call the constructor with a pytree's five children.
+
+    Each is a residue and an estimate, or one plain count in a stored structure of five leaves.
+    """
+
+    @functools.wraps(init)
+    def either(self: CastStats, *args: Any, **kwargs: Any) -> None:
+        if kwargs.keys() != _PARTS.keys():
+            return init(self, *args, **kwargs)
+        children = (kwargs[name] for name in _PARTS)
+        self._fill([_Count(*it) if isinstance(it, tuple) else _Count.of(it) for it in children])
+
+    return cast(_Init, either)
+
+
+# A stored structure opens only if this is still a dataclass of five children to JAX.
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
+@functools.partial(jax.tree_util.register_dataclass, data_fields=list(_PARTS), meta_fields=[])
 class CastStats:
     """Counts of what a cast loses, as `stats` and `audit` give them.
 
@@ -113,26 +135,17 @@ class CastStats:
     underflow: Array
     inexact: Array
 
+    @_or_from_parts
     def __init__(self, size: Any, nan: Any, overflow: Any, underflow: Any, inexact: Any) -> None:
         self._fill([_Count.of(count) for count in (size, nan, overflow, underflow, inexact)])
 
     def _fill(self, counts: Sequence[_Count]) -> None:
         object.__setattr__(self, "_counts", dict(zip(_NAMES, counts, strict=True)))
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        key, counts = jax.tree_util.GetAttrKey, self._counts.items()
-        residues = [(key(name), count.residue) for name, count in counts]
-        estimates = [(key(f"{name}_estimate"), count.estimate) for name, count in counts]
-        return residues + estimates, None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> CastStats:
-        self = object.__new__(cls)
-        self._fill(list(map(_Count, leaves[: len(_NAMES)], leaves[len(_NAMES) :])))
-        return self
-
     def __getattr__(self, name: str) -> Any:
         """Works out a count only when it is read, since that waits for the device."""
+        if name in _PARTS:
+            return self._counts[_PARTS[name]][:2]
         if name not in _NAMES:
             raise AttributeError(f"CastStats has no {name!r}. It has {', '.join(_NAMES)}.")
         return self._counts[name].value()
@@ -188,14 +201,12 @@ class CastStats:
 
 @jax.jit(inline=_compat.INLINE_WHILE_TRACING)
 def _sum(first: CastStats, second: CastStats) -> CastStats:
-    leaves = jax.tree.leaves(jax.tree.map(jnp.add, first, second))
-    residues, estimates = leaves[: len(_NAMES)], leaves[len(_NAMES) :]
-    # Each estimate is made anew from its residue, or else a long run would add up its errors.
-    estimates = [
-        _unwrapped(residue.astype(estimate.dtype), estimate, jnp)
-        for residue, estimate in zip(residues, estimates, strict=True)
-    ]
-    return CastStats.tree_unflatten(None, residues + estimates)
+    total, parts = jax.tree.map(jnp.add, first, second), {}
+    for name in _PARTS:
+        residue, estimate = getattr(total, name)
+        # Each estimate is made anew from its residue, or else a long run would add up its errors.
+        parts[name] = residue, _unwrapped(residue.astype(estimate.dtype), estimate, jnp)
+    return CastStats(**parts)
 
 
 def _show(numbers: Any, style: str) -> str:
