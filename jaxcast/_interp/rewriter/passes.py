@@ -10,9 +10,9 @@ from jax import Array
 from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
 
-#: The scope of `autocast`'s bfloat16 products. A `custom_jvp` there holds one product, and only
-#: keeps its derivatives narrow. So a pass that replaces the product replaces that rule too.
-BFLOAT16_SCOPE = "jaxcast.bfloat16"
+#: The scope of a product that a pass has changed, and that a later pass may change again. A
+#: `custom_jvp` there is only for that product, so whoever replaces the product drops the rule.
+REPLACEABLE_SCOPE = "jaxcast.replaceable"
 
 
 class Carried:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxcast import _jax
-from jaxcast._interp.rewriter.passes import BFLOAT16_SCOPE, Carried, Pass, as_arrays
+from jaxcast._interp.rewriter.passes import REPLACEABLE_SCOPE, Carried, Pass, as_arrays
 from jaxcast._interp.sites import located_at
 from jaxcast._jax import jaxprs
 from jaxcast._jaxprs.nodes import Body, Node
@@ -97,7 +97,7 @@ class Rewriter:
             return self.rule.rewrite(node, operands, self.on_this_mesh(state))
 
     def _replaces_its_product(self, node: Node, is_carrying: bool) -> bool:
-        if node.kind is not Kind.CUSTOM_JVP or (True, BFLOAT16_SCOPE) not in node.names:
+        if node.kind is not Kind.CUSTOM_JVP or (True, REPLACEABLE_SCOPE) not in node.names:
             return False
         return is_carrying or not self._planned.isdisjoint(node.walk())
 

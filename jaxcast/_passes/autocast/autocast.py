@@ -16,7 +16,7 @@ from jaxcast._cast.astype import astype
 from jaxcast._formats.unscaled import parse_dtype
 from jaxcast._interp.choosing import Chooser, Where, check_function, is_logging, warn
 from jaxcast._interp.driver import Driver, Input
-from jaxcast._interp.rewriter.passes import BFLOAT16_SCOPE, Pass
+from jaxcast._interp.rewriter.passes import REPLACEABLE_SCOPE, Pass
 from jaxcast._interp.sites import source_of
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import Kind
@@ -245,7 +245,7 @@ class _InFloat16(_Autocast):
 
 def _is_narrow_already(node: Node) -> bool:
     """Whether a recipe, or another `autocast`, made this product."""
-    return is_own_product(node) or (True, BFLOAT16_SCOPE) in node.names
+    return is_own_product(node) or (True, REPLACEABLE_SCOPE) in node.names
 
 
 def _may_multiply(node: Node) -> bool:

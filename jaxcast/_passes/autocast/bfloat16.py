@@ -15,13 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxcast import _compat
 from jaxcast._cast.astype import astype
-from jaxcast._interp.rewriter.passes import BFLOAT16_SCOPE
+from jaxcast._interp.rewriter.passes import REPLACEABLE_SCOPE
 from jaxcast._matmul.operations import LHS, Convolution, Dot, Operation
 
 
 def rounded_sum(operation: Operation, operands: Sequence[Array]) -> Array:
     """XLA sums in float32, and rounds once."""
-    with jax.named_scope(BFLOAT16_SCOPE):
+    with jax.named_scope(REPLACEABLE_SCOPE):
         return _sum(operation, operands, jnp.bfloat16)
 
 
@@ -30,7 +30,7 @@ def float32_sum(operation: Operation, operands: Sequence[Array]) -> Array:
 
     JAX's own would give a float32 result a float32 cotangent, and so widen both backward products.
     """
-    with jax.named_scope(BFLOAT16_SCOPE):
+    with jax.named_scope(REPLACEABLE_SCOPE):
         return _float32_sum(operation, *operands)
 
 
