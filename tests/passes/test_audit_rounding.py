@@ -381,6 +381,17 @@ def test_a_fault_that_the_compiler_may_hide_is_shown():
     assert (report.error < 1e-6) == ("That is luck" in str(report))
 
 
+def test_a_long_call_shows_its_progress(capsys, monkeypatch):
+    audited = audit_rounding(log_of_one_plus)
+    audited(SMALL)
+    capsys.readouterr()
+    audited(SMALL)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("jaxcast._passes.precision.audit_rounding._MANY_LINES", 2)
+    audited(SMALL)
+    assert "audit_rounding:   0%" in capsys.readouterr().err
+
+
 def test_bad_calls():
     with pytest.raises(TypeError, match="outermost"):
         jax.jit(audit_rounding(jnp.sin))(SMALL)
@@ -416,3 +427,11 @@ def test_a_diffrax_solve():
     assert report.error < 1e-6 and relative_error(result, true) < 1e-6 and not report.unseen
     slope, report = audit_rounding(jax.grad(lambda rate: decay(rate)[-1]))(np.float32(2))
     assert slope == pytest.approx(-np.exp(-2), rel=1e-3) and report.error < 1e-3
+
+
+@pytest.mark.sweep
+def test_many_diffrax_solves_at_once():
+    rates = np.float32([1, 2])
+    result, report = audit_rounding(jax.vmap(decay))(rates)
+    np.testing.assert_allclose(result, np.exp(-np.outer(rates, [0.5, 1])), rtol=1e-4)
+    assert 0 < report.error < 1e-4 and not report.unseen

@@ -42,6 +42,7 @@ _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 
 _CALL = "audit_rounding"
+_MANY_LINES = 100
 
 _PROGRAMS: weakref.WeakKeyDictionary[Any, set[_Program]] = weakref.WeakKeyDictionary()
 
@@ -89,7 +90,11 @@ def audit_rounding(
         result = outputs.delivered(arguments)
         for operation in program.unseen:
             warn(f"{_CALL} cannot widen {operation}, so the error leaves out what that loses.")
-        return result, _report(program, given, result, outputs.arrays, tolerance)
+        # A bar that waits is drawn only after a run, and the first run of a long program compiles.
+        delay = 0 if len(program.sources) > _MANY_LINES else 1
+        runs = 1 + len(program.rounding)
+        with tqdm(desc=_CALL, unit=" runs", total=runs, delay=delay, leave=False) as bar:
+            return result, _report(program, given, result, outputs.arrays, tolerance, bar)
 
     return audited
 
@@ -184,31 +189,30 @@ def _switched(rule: Callable[[], Widening], body: Body, flags: Flags, given: lis
 
 
 def _report(
-    program: _Program, given: list[Any], result: Any, outputs: list[Any], tolerance: Any
+    program: _Program, given: list[Any], result: Any, outputs: list[Any], tolerance: Any, bar: Any
 ) -> RoundingReport:
     """`outputs` has the computed leaves of `result`, and whatever else the function changed."""
     in_result = set(map(id, jax.tree.leaves(result)))
     places = [i for i, x in enumerate(outputs) if id(x) in in_result]
     floats = [i for i in places if is_float_dtype(outputs[i].dtype)]
     exact = program.run(given, (), False)
+    bar.update()
     reference = {i: on_the_host(exact[i]) for i in places}
     by_id = {id(outputs[i]): error_of(on_the_host(outputs[i]), reference[i]) for i in places}
     error = max((by_id[id(outputs[i])] for i in floats), default=0.0)
 
-    with tqdm(desc=_CALL, unit=" runs", total=len(program.rounding), delay=1, leave=False) as bar:
+    def measure(lines: Collection[int], operands_too: bool) -> float:
+        results = program.run(given, lines, operands_too)
+        bar.update()
+        return max((error_of(on_the_host(results[i]), reference[i]) for i in floats), default=0)
 
-        def measure(lines: Collection[int], operands_too: bool) -> float:
-            results = program.run(given, lines, operands_too)
-            bar.update()
-            return max((error_of(on_the_host(results[i]), reference[i]) for i in floats), default=0)
-
-        alone = {line: measure([line], False) for line in sorted(program.rounding)}
-        bar.total = None  # The length of the search is not known.
-        target = _default_tolerance(error) if tolerance is None else float(tolerance)
-        harmless_first = sorted(range(len(program.sources)), key=lambda it: alone.get(it, 0))
-        narrow = set(harmless_first)
-        if error > target:
-            narrow = _most_lines(harmless_first, lambda lines: measure(lines, True) <= target)
+    alone = {line: measure([line], False) for line in sorted(program.rounding)}
+    bar.total = None  # The length of the search is not known.
+    target = _default_tolerance(error) if tolerance is None else float(tolerance)
+    harmless_first = sorted(range(len(program.sources)), key=lambda it: alone.get(it, 0))
+    narrow = set(harmless_first)
+    if error > target:
+        narrow = _most_lines(harmless_first, lambda lines: measure(lines, True) <= target)
 
     keep_wide = {source for line, source in enumerate(program.sources) if line not in narrow}
     lines = [Line(program.sources[i], it, text_at(program.sources[i])) for i, it in alone.items()]
