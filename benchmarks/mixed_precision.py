@@ -185,7 +185,8 @@ def gradients(loss: Callable[..., Array]) -> dict[str, Callable[..., Any]]:
     """The contenders. They are new functions each time, of which JAX has no trace."""
 
     def written_in(dtype: Any) -> Callable[..., Array]:
-        return functools.partial(loss, dtype=dtype)
+        # A pass would see through a `functools.partial`, to a function that it has traced.
+        return lambda *arguments: loss(*arguments, dtype=dtype)
 
     losses = {
         "float32": written_in(jnp.float32),
