@@ -25,6 +25,7 @@ from tqdm import tqdm
 import jaxcast
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
+import calibration
 import decoding
 import generate
 import llama
@@ -33,6 +34,8 @@ import quantize_model
 
 #: Two chapters of the manual that Python's `help` shows. The example calibrates on another.
 TEXT = topics["objects"] + topics["execmodel"]
+#: Enough to calibrate on, where it is not the quality that is measured.
+SHORT_SAMPLE = calibration.DEFAULT_TEXT[:2000]
 #: The most rows for which a product takes the route that decoding takes.
 FEW_ROWS = 8
 CACHE_LENGTH = 128
@@ -94,7 +97,7 @@ def formats_table(
     )
     perplexities = {}
     for format in tqdm(formats, "Formats", leave=False):
-        params = _stacked(config, generate.quantize_all(tensors, format))
+        params = _stacked(config, generate.quantize_all(config, tensors, format))
         decoders[format] = decoding.Decoder(config, params, CACHE_LENGTH)
         perplexities[format] = (
             perplexity(narrow_loss, params, windows),
@@ -166,7 +169,7 @@ def lora_table(folder: Path, format: str = "nvfp4", tokens: int = 16) -> str:
     block = 4 * sum(math.prod(shape) for shape in llama.layer_shapes(config).values())
     head = 4 * config.vocabulary * config.width
     dense = model_folder.unrolled(config, tensors)
-    narrow = model_folder.unrolled(config, generate.quantize_all(tensors, format))
+    narrow = model_folder.unrolled(config, generate.quantize_all(config, tensors, format))
     stacked = model_folder.stacked(narrow)
     cases = {
         "unrolled": (narrow, False),
@@ -216,7 +219,7 @@ def transformers_table(folder: Path) -> str:
     windows, rows = text_windows(folder, 2, 512), []
     for format in tqdm(quantize_model.FORMATS, "Formats", leave=False):
         with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(sys.stderr):
-            quantize_model.quantize_model(folder, format, Path(output))
+            quantize_model.quantize_model(folder, format, Path(output), text=SHORT_SAMPLE)
             ours, theirs = perplexities_of_saved(Path(output), windows)
         change = abs(ours / theirs - 1)
         rows.append(

@@ -1,4 +1,4 @@
-"""Runs a model on sample text, to find how large each layer's inputs are, and which suffer most."""
+"""Gives `jaxcast.quantize_weights` a checkpoint's tensors, as a model that runs on sample text."""
 
 from __future__ import annotations
 
@@ -11,60 +11,75 @@ import llama
 import model_folder
 import numpy as np
 from jax.tree_util import DictKey, SequenceKey, keystr
-from tqdm import tqdm
 
 import jaxcast
 
-#: The start of the chapter on compound statements, from the manual that Python's `help` shows.
-DEFAULT_TEXT = topics["compound"][:8000]
+#: About 8,000 tokens of the manual that Python's `help` shows: the start of each of three chapters.
+DEFAULT_TEXT = "".join(topics[name][:11_000] for name in ("compound", "specialnames", "types"))
 WINDOW = 512
 
 
 class Layer(NamedTuple):
-    #: The largest magnitude among its inputs.
-    amax: float
-    #: The RMS change that quantizing makes to its result, over that result's RMS.
-    error: float
+    weight: jaxcast.Quantized
+    #: If it was calibrated, the largest magnitude among its inputs.
+    amax: float | None = None
+    #: Likewise, the RMS change that quantizing makes to its result, over that result's RMS.
+    error: float | None = None
 
 
-def calibrate(
-    folder: Path, tensors: dict[str, Any], recipe: jaxcast.Recipe, text: str
-) -> dict[str, Layer]:
-    """What `recipe` does to each linear layer on `text`, by the name of the layer's weight."""
-    config = model_folder.read_config(folder)
-    used = model_folder.model_tensors(folder, config, tensors)
-    params = jax.device_put(model_folder.stacked(model_folder.unrolled(config, used)))
-    tokens = model_folder.checked_tokens(
-        config, model_folder.read_tokenizer(folder).encode(text).ids
-    )
+def windows_of(folder: Path, config: llama.Config, text: str) -> list[np.ndarray]:
     if not text.strip():
         raise ValueError("The text to calibrate on is empty.")
+    tokens = model_folder.read_tokenizer(folder).encode(text).ids
+    tokens, size = model_folder.checked_tokens(config, tokens), min(WINDOW, config.longest_text)
+    # A short last window would cost a compilation of its own, so it overlaps the one before.
+    starts = (max(0, min(start, len(tokens) - size)) for start in range(0, len(tokens), size))
+    return [tokens[start : start + size] for start in starts]
 
-    # The report names a weight by its path in `params`, and has a number for each stacked layer.
-    names = {keystr([DictKey("head")]): [model_folder.HEAD]}
+
+def with_better_scales(q: jaxcast.Quantized, dense: np.ndarray) -> jaxcast.Quantized:
+    """For a weight that is not calibrated. Of the rules for MX scales, "even" loses the least."""
+    if q.format not in ("mxfp4", "mxfp8_e4m3"):
+        return q
+    return jax.device_get(jaxcast.quantize(dense, q.format, scale_rounding="even"))
+
+
+def quantized_layers(
+    config: llama.Config,
+    tensors: dict[str, Any],
+    formats: dict[str, Any],
+    windows: list[np.ndarray] | None = None,
+) -> dict[str, Layer]:
+    """The weights that `formats` names, on the host. With no `windows`, they round to nearest.
+
+    The layers run as one stack, so a matrix must have the same format in each layer that names it.
+    """
+    params = model_folder.stacked(model_folder.unrolled(config, tensors))
+    # A site and the report know a leaf by its path. These are the tensors that each leaf holds.
+    names = {keystr([DictKey(key)]): [name] for key, name in model_folder.OUTER.items()}
     for part in llama.layer_shapes(config):
         path = keystr([DictKey("layers"), SequenceKey(0), DictKey(part)])
         names[path] = [model_folder.tensor_name(layer, part) for layer in range(config.depth)]
 
     def forward(params: llama.Params, tokens: jax.Array) -> jax.Array:
-        vectors, _ = llama.read(config, params, tokens)
-        return llama.logits(params, vectors) if "head" in params else vectors
+        return llama.logits(params, llama.read(config, params, tokens)[0])
 
-    audited, size = jaxcast.audit_products(forward, recipe), min(WINDOW, config.longest_text)
-    windows = [tokens[start : start + size] for start in range(0, len(tokens), size)]
-    found: dict[str, list[Layer]] = {}
-    for window in tqdm(windows, "Calibrating", unit="window", leave=False):
-        for entry in audited(params, window)[1]:
-            layers = map(Layer, np.ravel(entry.amax), np.ravel(entry.error))
-            for name, layer in zip(names[entry.weight], layers, strict=True):
-                found.setdefault(name, []).append(layer)
-    print(f"Calibrated on {len(tokens):,} tokens")
+    def format_at(site: jaxcast.Site) -> Any:
+        return next((formats[name] for name in names[site.weight] if name in formats), None)
 
-    def over_all_windows(name: str) -> Layer:
-        amaxes, errors = np.array(found[name]).T
-        if not np.isfinite(errors).all():
-            raise ValueError(f"The layer of {name} gives NaN or infinity on this text.")
-        mean_square = np.average(np.square(errors), weights=list(map(len, windows)))
-        return Layer(float(amaxes.max()), float(np.sqrt(mean_square)))
+    batches, calibrate = windows or [np.zeros(2, np.int32)], windows is not None
+    small, report = jaxcast.quantize_weights(
+        forward, params, batches, format_at, calibrate=calibrate
+    )
 
-    return {name: over_all_windows(name) for name in found}
+    leaves = jax.tree.leaves_with_path(small, lambda x: isinstance(x, jaxcast.Quantized))
+    by_path, found = {keystr(path): leaf for path, leaf in leaves}, {}
+    for entry in (entry for entry in report if entry.format):
+        q = jax.device_get(by_path[entry.weight])
+        for i, name in enumerate(names[entry.weight]):
+            weight = q[i] if q.ndim == 3 else q
+            if calibrate:
+                found[name] = Layer(weight, np.ravel(entry.amax)[i], np.ravel(entry.error)[i])
+            else:
+                found[name] = Layer(with_better_scales(weight, tensors[name]))
+    return {name: layer for name, layer in found.items() if name in formats}

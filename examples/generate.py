@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import calibration
 import jinja2.sandbox
 import llama
 import model_folder
 import numpy as np
 from decoding import Decoder, cache_length, float32_decoders
-from quantize_model import FORMATS, quantized
+from quantize_model import FORMATS
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from tqdm import tqdm
@@ -24,12 +25,18 @@ PROMPT = "Why is the sky blue?"
 DEFAULT_FORMAT = "nvfp4"
 
 
-def quantize_all(tensors: dict[str, Any], format: str) -> dict[str, Any]:
-    """The layers' matrices in `format`. The embedding and the output layer take int8."""
-    matrices = {name: x for name, x in tensors.items() if x.ndim == 2}
-    outer = [model_folder.EMBEDDING, model_folder.HEAD]
-    tables = {name: matrices.pop(name) for name in outer if name in matrices}
-    return tensors | dict(quantized(tables, "int8")) | dict(quantized(matrices, format))
+def quantize_all(
+    config: llama.Config, tensors: dict[str, Any], format: str, windows: Any = None
+) -> dict[str, Any]:
+    """The layers' weights in `format`, calibrated on any `windows`. The two tables take int8."""
+    tables = model_folder.EMBEDDING, model_folder.HEAD
+    formats = {name: FORMATS["int8" if name in tables else format] for name in tensors}
+    layers = calibration.quantized_layers(config, tensors, formats, windows)
+    small = tensors | {name: layer.weight for name, layer in layers.items()}
+    if model_folder.HEAD in tensors:  # Then the embedding is only looked up, and so was left.
+        name = model_folder.EMBEDDING
+        small[name] = jaxcast.quantize(tensors[name], formats[name])
+    return small
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
@@ -118,7 +125,9 @@ def print_costs(label: str, narrow: Decoder, dense: Any) -> None:
     print(f"{speed / wide_speed:.2f} times the speed, in {size / wide_size:.0%} of the memory")
 
 
-def generate(folder: Path, format: str | None, prompt: str, count: int, raw: bool) -> None:
+def generate(
+    folder: Path, format: str | None, prompt: str, count: int, raw: bool, calibrate: bool = False
+) -> None:
     config, tokenizer = model_folder.read_config(folder), model_folder.read_tokenizer(folder)
     tokens = model_folder.checked_tokens(config, prompt_tokens(folder, tokenizer, prompt, raw))
     check_length(config, len(tokens), count)
@@ -126,13 +135,15 @@ def generate(folder: Path, format: str | None, prompt: str, count: int, raw: boo
 
     tensors = model_folder.model_tensors(folder, config, checkpoint.load(folder))
     if any(isinstance(x, Quantized) for x in tensors.values()):
-        if format is not None:
-            raise ValueError("It is quantized already, so leave out --format.")
+        if format is not None or calibrate:
+            raise ValueError("It is quantized already, so leave out --format and --calibrate.")
         print("Running its weights as they are stored, with float32 activations.", file=sys.stderr)
         label, narrow = "as stored", tensors
     else:
         label = format or DEFAULT_FORMAT
-        narrow = quantize_all(tensors, label)
+        text = calibration.DEFAULT_TEXT
+        windows = calibration.windows_of(folder, config, text) if calibrate else None
+        narrow = quantize_all(config, tensors, label, windows)
 
     print("Compiling...", file=sys.stderr)
     decoder = Decoder(config, model_folder.stacked(model_folder.unrolled(config, narrow)), length)
@@ -153,6 +164,7 @@ def main() -> None:
     add = parser.add_argument
     add("model", nargs="?", default=model_folder.MODEL, help="a folder, or a name on the hub")
     add("--format", choices=FORMATS, help=f"for a dense model (default: {DEFAULT_FORMAT})")
+    add("--calibrate", action="store_true", help="lose less quality, in a few more minutes")
     add("--prompt", default=PROMPT)
     add("--tokens", type=int, default=80, metavar="N", help="write at most N (default: 80)")
     add("--raw", action="store_true", help="continue the prompt as it is, not as a chat")
@@ -161,7 +173,9 @@ def main() -> None:
         parser.error("--tokens must be at least 1")
     try:
         folder = model_folder.find(options.model)
-        generate(folder, options.format, options.prompt, options.tokens, options.raw)
+        generate(
+            folder, options.format, options.prompt, options.tokens, options.raw, options.calibrate
+        )
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot run {options.model}: {error}") from None
 

@@ -20,6 +20,8 @@ from jaxcast import Quantized
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+#: The tensors outside the layers, by their keys in llama.py's parameters.
+OUTER = {"embedding": EMBEDDING, "norm": NORM, "head": HEAD}
 
 #: Settings that llama.py has one way of doing. Leaving one out of config.json means that way.
 _FIXED = {
@@ -154,8 +156,7 @@ def _as_float32(x: Any) -> Any:
 
 def unrolled(config: llama.Config, tensors: dict[str, Any]) -> llama.Params:
     """The model's parameters, with an entry for each layer."""
-    outer = {"embedding": EMBEDDING, "norm": NORM, "head": HEAD}
-    params = {key: _as_float32(tensors[name]) for key, name in outer.items() if name in tensors}
+    params = {key: _as_float32(tensors[name]) for key, name in OUTER.items() if name in tensors}
     params["layers"] = [
         {
             part: _as_float32(tensors[tensor_name(layer, part)])

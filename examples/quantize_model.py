@@ -6,7 +6,7 @@ import argparse
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ import calibration
 import jax
 import model_folder
 import numpy as np
-from tqdm import tqdm
 
 import jaxcast
 from jaxcast import Quantized, ScaledFormat, checkpoint
@@ -66,22 +65,48 @@ def scale_for(amax: float, format: str) -> np.float32:
     return np.float32(amax) / LARGEST[format] or np.float32(1)
 
 
-def scale_rounding(format: str) -> Any:
-    """Of the three rules for MX scales, "even" gives weights the least error."""
-    return "even" if format.startswith("mx") else None
+def by_name(weights: dict[str, np.ndarray], format: str) -> dict[str, calibration.Layer]:
+    """Rounds to nearest, for any model. One that only multiplies stands in for it."""
+    sets = fused_sets(weights)
+
+    def stand_in(weights: dict[str, Any], inputs: dict[str, Any]) -> list[Any]:
+        return [weights[name] @ inputs[layer] for layer, names in sets.items() for name in names]
+
+    inputs = {
+        layer: np.zeros(weights[names[0]].shape[1], np.float32) for layer, names in sets.items()
+    }
+    small, _ = jaxcast.quantize_weights(
+        stand_in, weights, [inputs], FORMATS[format], calibrate=False
+    )
+    return {
+        name: calibration.Layer(calibration.with_better_scales(q, weights[name]))
+        for name, q in jax.device_get(small).items()
+        if isinstance(q, Quantized)
+    }
 
 
-def quantized(weights: dict[str, np.ndarray], format: str) -> Iterator[tuple[str, Quantized]]:
-    """Each weight in that format, on the host, with a progress bar."""
-    for names in tqdm(fused_sets(weights).values(), "Quantizing", unit="layer", leave=False):
-        options = {"scale_rounding": scale_rounding(format)}
-        amaxes = [np.abs(weights[name].astype(np.float32)).max() for name in names]
-        if not np.isfinite(amaxes).all():
-            raise ValueError(f"{' or '.join(names)} holds NaN or infinity.")
-        if format == "nvfp4":
-            options["tensor_scale"] = scale_for(max(amaxes), format)
-        for name in names:
-            yield name, jax.device_get(jaxcast.quantize(weights[name], FORMATS[format], **options))
+def quantized_layers(
+    source: Path, tensors: dict[str, Any], names: list[str], format: str, text: str | None
+) -> dict[str, calibration.Layer]:
+    """Calibrated on `text`, unless that is None."""
+    if text is None:
+        return by_name({name: tensors[name] for name in names}, format)
+    config = model_folder.read_config(source)
+    used = model_folder.model_tensors(source, config, tensors)
+    windows = calibration.windows_of(source, config, text)
+    print(f"Calibrating on {sum(map(len, windows)):,} tokens")
+    return calibration.quantized_layers(
+        config, used, dict.fromkeys(names, FORMATS[format]), windows
+    )
+
+
+def why_it_cannot_run(source: Path, tensors: dict[str, Any]) -> str | None:
+    try:
+        model_folder.model_tensors(source, model_folder.read_config(source), tensors)
+        model_folder.read_tokenizer(source)
+    except (OSError, ValueError) as error:
+        return str(error)
+    return None
 
 
 def activations_for(format: str, scales: str | None) -> Any:
@@ -94,18 +119,16 @@ def activations_for(format: str, scales: str | None) -> Any:
 
 
 def without_the_worst(
-    weights: dict[str, np.ndarray], measured: dict[str, calibration.Layer], count: int
-) -> dict[str, np.ndarray]:
+    layers: dict[str, calibration.Layer], count: int
+) -> dict[str, calibration.Layer]:
     """Leaves out the `count` layers with the largest errors. A fused set is one layer."""
-    sets = fused_sets(name for name in weights if name in measured)
-    if count >= len(sets):
-        raise ValueError(f"There are only {len(sets)} layers, so --keep-wide must be fewer.")
-    errors = {layer: max(measured[name].error for name in names) for layer, names in sets.items()}
+    sets = fused_sets(layers)
+    errors = {fused: max(layers[name].error for name in names) for fused, names in sets.items()}
     wide = []
-    for layer in sorted(errors, key=errors.__getitem__, reverse=True)[:count]:
-        print(f"Keeping {layer} wide: its result would change by {errors[layer]:.1%}")
-        wide += sets[layer]
-    return {name: w for name, w in weights.items() if name not in wide}
+    for fused in sorted(errors, key=errors.__getitem__, reverse=True)[:count]:
+        print(f"Keeping {fused} wide: its result would change by {errors[fused]:.1%}")
+        wide += sets[fused]
+    return {name: layer for name, layer in layers.items() if name not in wide}
 
 
 def quantize_model(
@@ -116,7 +139,8 @@ def quantize_model(
     *,
     activations: str | None = None,
     keep_wide: int = 0,
-    text: str = calibration.DEFAULT_TEXT,
+    text: str | None = None,
+    calibrate: bool = True,
 ) -> None:
     input_format = activations_for(format, activations)
     config = model_folder.read_json(source / "config.json")
@@ -124,34 +148,45 @@ def quantize_model(
     if config.get("quantization_config") or any(isinstance(x, Quantized) for x in tensors.values()):
         raise ValueError(f"{source} is quantized already. Start from the dense model.")
     before = sum(x.nbytes for x in tensors.values())
-    weights = {name: x for name, x in tensors.items() if x.ndim == 2 and re.search(layers, name)}
-    if not weights:
+    names = [name for name, x in tensors.items() if x.ndim == 2 and re.search(layers, name)]
+    if not names:
         raise ValueError(
             f"No matrix is named like {layers!r}. Pick the nn.Linear ones with --layers."
         )
+    if keep_wide >= (count := len(fused_sets(names))):
+        raise ValueError(f"There are only {count} layers, so --keep-wide must be fewer.")
 
-    if activations == "static" or keep_wide:
-        rule = scale_rounding(format)
-        recipe = jaxcast.Recipe(input_format, FORMATS[format], None, scale_rounding=rule)
-        measured = calibration.calibrate(source, tensors, recipe, text)
-        weights = without_the_worst(weights, measured, keep_wide)
-        if activations == "static":
-            for name in weights.keys() & measured.keys():
-                module = name.removesuffix(".weight")
-                tensors[f"{module}.input_scale"] = scale_for(measured[name].amax, format)
+    if activations == "static" or keep_wide or text is not None:
+        if not calibrate:
+            raise ValueError("--activations static, --keep-wide and --text all need calibration.")
+    elif calibrate and (problem := why_it_cannot_run(source, tensors)):
+        print(f"Rounding to nearest, since it cannot run the model to calibrate it. {problem}")
+        calibrate = False
+    if calibrate and text is None:
+        text = calibration.DEFAULT_TEXT
+    found = quantized_layers(source, tensors, names, format, text)
+    if left := [name for name in names if name not in found]:
+        print(f"Leaving {len(left)} of the named matrices dense, such as {left[0]}")
+    if keep_wide:
+        found = without_the_worst(found, keep_wide)
 
     error = energy = 0.0
-    for name, q in quantized(weights, format):
-        exact = weights[name].astype(np.float32)
-        error += np.square(np.asarray(jaxcast.dequantize(q, "float32")) - exact).sum(dtype=float)
+    for name, layer in found.items():
+        exact, tensors[name] = tensors[name].astype(np.float32), layer.weight
+        rounded = np.asarray(jaxcast.dequantize(layer.weight, "float32"))
+        error += np.square(rounded - exact).sum(dtype=float)
         energy += np.square(exact).sum(dtype=float)
-        tensors[name] = q
+        if activations == "static":
+            tensors[f"{name.removesuffix('.weight')}.input_scale"] = scale_for(layer.amax, format)
     write_folder(source, output, config, tensors, input_format)
 
-    count = sum(w.size for w in weights.values())
-    size = sum(tensors[name].nbytes for name in weights)
-    print(f"{len(weights)} linear layers in {format}: {8 * size / count:.2f} bits a weight")
+    size = sum(tensors[name].nbytes for name in found)
+    count = sum(tensors[name].data.size for name in found)
+    print(f"{len(found)} linear layers in {format}: {8 * size / count:.2f} bits a weight")
     print(f"RMS error over the weights' RMS: {np.sqrt(error / energy):.2%}")
+    if calibrate:
+        errors = [layer.error for layer in found.values()]
+        print(f"Change in a layer's result: median {np.median(errors):.2%}, most {max(errors):.2%}")
     after = (output / "model.safetensors").stat().st_size
     print(f"The whole model: {before / 1e6:.1f} MB before, {after / 1e6:.1f} MB in {output}")
 
@@ -196,16 +231,15 @@ def main() -> None:
     )
     add("--keep-wide", type=int, default=0, metavar="N", help="leave the N worst layers dense")
     add("--text", type=Path, help="a file to calibrate on (default: part of Python's manual)")
+    add("--no-calibration", action="store_true", help="round to nearest, which is quicker")
     options = parser.parse_args()
     if options.keep_wide < 0:
         parser.error("--keep-wide cannot be negative")
-    if options.text and not (options.activations == "static" or options.keep_wide):
-        parser.error("--text is for calibrating, so it needs --activations static or --keep-wide")
     output = options.output or Path(f"{Path(options.model).resolve().name}-{options.format}")
     try:
         if output.exists() and any(output.iterdir()):
             raise ValueError(f"{output} is not empty. Remove it, or choose another --output.")
-        text = read_text(options.text) if options.text else calibration.DEFAULT_TEXT
+        text = read_text(options.text) if options.text else None
         quantize_model(
             model_folder.find(options.model),
             options.format,
@@ -214,6 +248,7 @@ def main() -> None:
             activations=options.activations,
             keep_wide=options.keep_wide,
             text=text,
+            calibrate=not options.no_calibration,
         )
     except (OSError, ValueError, re.error) as error:
         raise SystemExit(f"Cannot quantize {options.model}: {error}") from None

@@ -40,7 +40,7 @@ def test_the_model_imports_only_jax_and_numpy():
 def test_decoding_picks_the_dequantized_model_s_likeliest_tokens(tmp_path):
     folder = tiny_llama.write(tmp_path / "model")
     config = model_folder.read_config(folder)
-    tensors = generate.quantize_all(jaxcast.checkpoint.load(folder), "int8")
+    tensors = generate.quantize_all(config, jaxcast.checkpoint.load(folder), "int8")
     params = model_folder.stacked(model_folder.unrolled(config, tensors))
     prompt = np.random.default_rng(0).integers(256, size=PIECE + 6, dtype=np.int32)
     written = list(Decoder(config, params, cache_length(PIECE + 14)).continuation(prompt, 8))

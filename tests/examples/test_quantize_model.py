@@ -10,7 +10,7 @@ import pytest
 import quantize_model
 import tiny_llama
 
-from jaxcast import Quantized, checkpoint
+from jaxcast import Quantized, checkpoint, quantize
 
 pytestmark = pytest.mark.sweep
 
@@ -59,7 +59,16 @@ def test_calibrating(run, tmp_path, capsys):
 
 def test_only_some_layers_and_what_follows(run, tmp_path, capsys):
     folder = tiny_llama.write(tmp_path / "model")
-    run(folder, "--format", "int8", "--layers", r"\.0\..*o_proj", "--output", "small")
+    run(
+        folder,
+        "--format",
+        "int8",
+        "--layers",
+        r"\.0\..*o_proj",
+        "--output",
+        "small",
+        "--no-calibration",
+    )
     assert "1 linear layers in int8: 8.25 bits a weight" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="small is not empty"):
         run(folder, "--output", "small")
@@ -67,6 +76,23 @@ def test_only_some_layers_and_what_follows(run, tmp_path, capsys):
         run("small")
     with pytest.raises(ValueError, match="leave out --format"):
         generate.generate(tmp_path / "small", "int8", "Hi", 1, raw=True)
+
+
+def test_mx_scales_without_calibration_take_the_even_rule(run, tmp_path):
+    folder, name = tiny_llama.write(tmp_path / "model"), "model.layers.0.self_attn.o_proj.weight"
+    run(folder, "--format", "mxfp4", "--layers", name, "--no-calibration")
+    expected = quantize(checkpoint.load(folder)[name], "mxfp4", scale_rounding="even")
+    np.testing.assert_array_equal(checkpoint.load("model-mxfp4")[name].scale, expected.scale)
+
+
+def test_a_model_that_it_cannot_run_is_rounded_to_nearest(run, tmp_path, capsys):
+    folder = tiny_llama.write(tmp_path / "model", model_type="qwen2")
+    run(folder, "--layers", "gate_proj|up_proj")
+    assert "Rounding to nearest, since it cannot run" in capsys.readouterr().out
+    saved = checkpoint.load("model-nvfp4")
+    assert len({float(q.tensor_scale) for q in saved.values() if isinstance(q, Quantized)}) == 3
+    with pytest.raises(SystemExit, match="runs only 'llama'"):
+        run(folder, "--keep-wide", 1, "--output", "other")
 
 
 @pytest.mark.parametrize(
@@ -78,6 +104,8 @@ def test_only_some_layers_and_what_follows(run, tmp_path, capsys):
         (["--keep-wide", 1, "--text", "absent"], "absent"),
         (["--keep-wide", 1, "--text", "empty"], "text to calibrate on is empty"),
         (["--keep-wide", 1, "--text", "model/model.safetensors"], "not UTF-8"),
+        (["--keep-wide", 1, "--no-calibration"], "need calibration"),
+        (["--keep-wide", 12], "only 12 layers"),
         ([], "holds NaN or infinity"),
     ],
 )

@@ -29,9 +29,9 @@ def test_the_dense_model(tmp_path, is_tied):
     np.testing.assert_allclose(ours, their_logits(folder, TOKENS), atol=1e-4)
 
 
-def test_smollm2_in_4_bits(tmp_path):
+def test_smollm2_calibrated_in_4_bits(tmp_path):
     source = model_folder.find(model_folder.MODEL)
-    quantize_model(source, "nvfp4", tmp_path)
+    quantize_model(source, "nvfp4", tmp_path, text=language_model.SHORT_SAMPLE)
     windows = language_model.text_windows(source, 1, 128)
     ours, theirs = language_model.perplexities_of_saved(tmp_path, windows)
     assert ours == pytest.approx(theirs, rel=0.01)
@@ -41,7 +41,7 @@ def test_smollm2_in_4_bits(tmp_path):
 def test_calibrated_scales_suit_transformers(tmp_path):
     """It rounds the inputs by these scales, so one that is far off would ruin the result."""
     source, text = tiny_llama.write(tmp_path / "model"), "Scales come from this very text."
-    quantize_model(source, "nvfp4", tmp_path / "weights")
+    quantize_model(source, "nvfp4", tmp_path / "weights", text=text)
     quantize_model(source, "nvfp4", tmp_path / "both", activations="static", text=text)
     tokens = np.int32(model_folder.read_tokenizer(source).encode(text).ids)
     weights, both = (their_logits(tmp_path / name, tokens) for name in ("weights", "both"))
