@@ -157,11 +157,16 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield precision.audit_table()
     if "loading" in parts and sys.platform == "linux":
         yield loading.loading_table()
+    if "quantizing" in parts:
+        from quantizing import quantizing_tables
+
+        yield from quantizing_tables()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="CPU tables to run")
+    choices = *PARTS, "quantizing"  # That one downloads models and is slow, so it must be named.
+    parser.add_argument("--only", nargs="+", choices=choices, default=PARTS, help="CPU tables")
     parser.add_argument(
         "--write", action="store_true", help="replace the docs' plot, or on a GPU their table"
     )
