@@ -24,7 +24,7 @@ from jaxcast._passes.harden import harden
 from jaxcast._passes.precision.audit_rounding import audit_rounding
 from jaxcast._passes.precision.emulate import emulate
 from jaxcast._passes.precision.in_float64 import in_float64
-from jaxcast._passes.simulate.simulate import simulate
+from jaxcast._passes.simulate import simulate
 from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize
 from jaxcast._scaled.quantized import Quantized
 

@@ -1,4 +1,4 @@
-"""A call, taken apart into the arrays to trace and a layout of all the rest."""
+"""A call, taken apart into the arrays to trace and a skeleton of all the rest."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jaxcast._interp import models, nnx_state
 from jaxcast._interp.values import SIMPLE_TYPES, cache_key, is_quantized, is_traceable
 from jaxcast._scaled.quantized import Quantized, without_float6_constant
 
-# What stands in a layout for a leaf that it does not hold.
+# What stands in a skeleton for a leaf that it does not hold.
 _ARRAY = object()
 #: An array that tracing would alter. If the function returns it, the caller gets the original.
 _ORIGINAL = object()
@@ -26,18 +26,18 @@ class _Weak(weakref.ref[Any]):
     """The function that owns a cache must not be kept alive by that cache."""
 
 
-class Layout(NamedTuple):
+class Skeleton(NamedTuple):
     """A call without its arrays."""
 
     slots: list[Any]
     #: That of `(fn, args, kwargs)` down to the NNX objects, and that of those objects.
     structures: tuple[Any, Any]
 
-    def filled(self, arrays: list[Any]) -> tuple[Any, nnx_state.Graph, dict[int, int]]:
+    def filled(self, arrays: list[Any]) -> tuple[Any, nnx_state.Objects, dict[int, int]]:
         """`(fn, args, kwargs)`, its NNX objects, and by `id` the places of what it may return."""
         given, (outer, inner) = iter(arrays), self.structures
         leaves = [_filled(slot, given) for slot in self.slots]
-        graph = nnx_state.Graph.from_pytree(inner.unflatten(leaves[outer.num_leaves :]))
+        graph = nnx_state.Objects.from_pytree(inner.unflatten(leaves[outer.num_leaves :]))
         leaves = [graph.nodes.get(i, leaf) for i, leaf in enumerate(leaves)]
         places = {id(x): i for i, x in enumerate(leaves) if self.slots[i] is not _ARRAY}
         return outer.unflatten(leaves[: outer.num_leaves]), graph, places
@@ -60,7 +60,7 @@ class Arguments:
         self._fields: list[dict[str, Any]] = []
         leaves, outer = jax.tree.flatten((models.as_pytree(fn), args, kwargs), self._is_leaf)
         slots = [_ARRAY if _role(type(leaf)) == "array" else _slot(leaf) for leaf in leaves]
-        self.graph = nnx_state.Graph(
+        self.graph = nnx_state.Objects(
             {i: leaves[i] for i, it in enumerate(slots) if it is _NNX_NODE}
         )
         in_nodes, inner = jax.tree.flatten(self.graph.as_pytree(), is_quantized)
@@ -74,7 +74,7 @@ class Arguments:
         self.owner: Any = type(fn)
         if slots and (inspect.isfunction(slots[0]) or _wraps_a_function(slots[0])):
             self.owner, slots[0] = slots[0], _Weak(slots[0])
-        self.layout = Layout(slots, (outer, inner))
+        self.skeleton = Skeleton(slots, (outer, inner))
 
     def _is_leaf(self, node: Any) -> bool:
         role = _role(type(node))
@@ -84,12 +84,12 @@ class Arguments:
 
     def key(self) -> Hashable:
         """It raises `MayChange` if no cache can tell when the function would do something else."""
-        slots = [it if it is _ARRAY else cache_key(it) for it in self.layout.slots]
+        slots = [it if it is _ARRAY else cache_key(it) for it in self.skeleton.slots]
         # A pytree's structure holds its settings, but would not notice a change inside one.
         held = [it for fields in self._fields for it in fields.values()] + self.graph.settings()
         others = [it for it in held if type(it) not in SIMPLE_TYPES and _role(type(it)) == "other"]
         settings = [cache_key(it) for it in others if not is_traceable(it)]
-        return self.layout.structures, *slots, *settings
+        return self.skeleton.structures, *slots, *settings
 
 
 def _role_of(kind: type) -> Literal["array", "quantized", "nnx", "model", "container", "other"]:

@@ -11,7 +11,7 @@ import jax
 
 from jaxcast._cast.astype import astype
 from jaxcast._interp import models
-from jaxcast._interp.arguments import Arguments, Layout
+from jaxcast._interp.arguments import Arguments, Skeleton
 from jaxcast._interp.choosing import LOGGER, is_logging
 from jaxcast._interp.rewriter.passes import Pass
 from jaxcast._interp.rewriter.program import rewrite
@@ -78,7 +78,7 @@ class Driver:
         except MayChange as kind:
             LOGGER.info("The function is traced at every call, because a %s may change.", kind)
             key, jitted = None, _new_jit()
-        return jitted(_Job(key, self, arguments.layout), arguments.arrays, extra)
+        return jitted(_StaticCall(key, self, arguments.skeleton), arguments.arrays, extra)
 
     def transformed(self, function: Any, arrays: list[Any], extra: Any) -> tuple[list[Any], Any]:
         """Traces `function`, which takes a list like `arrays`, and runs it under the pass."""
@@ -92,12 +92,12 @@ class Driver:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _StaticCall:
     """The static argument of a `jit`. Two are equal if one trace serves both."""
 
     key: Hashable
     driver: Driver = dataclasses.field(compare=False)
-    layout: Layout = dataclasses.field(compare=False)
+    skeleton: Skeleton = dataclasses.field(compare=False)
 
 
 class _Outputs(NamedTuple):
@@ -127,9 +127,9 @@ def _delivered(part: Any, leaves: list[Any]) -> Any:
 
 
 def _new_jit() -> Any:
-    def jaxcast_pass(job: _Job, arrays: list[Any], extra: Any) -> Any:
-        function = _Function(job.driver, job.layout)
-        results, found = job.driver.transformed(function, arrays, extra)
+    def jaxcast_pass(call: _StaticCall, arrays: list[Any], extra: Any) -> Any:
+        function = _Function(call.driver, call.skeleton)
+        results, found = call.driver.transformed(function, arrays, extra)
         return _Outputs(results, Static(function.structure)), found
 
     return jax.jit(jaxcast_pass, static_argnums=0)
@@ -138,13 +138,13 @@ def _new_jit() -> Any:
 class _Function:
     """The user's function, from a list of arrays to another. It notes what tracing finds out."""
 
-    def __init__(self, driver: Driver, layout: Layout) -> None:
-        self._driver, self._layout = driver, layout
+    def __init__(self, driver: Driver, skeleton: Skeleton) -> None:
+        self._driver, self._skeleton = driver, skeleton
         #: By `id`, each array that `enter` made, and the one that it was made from.
         self._originals: dict[int, Any] = {}
 
     def __call__(self, arrays: list[Any]) -> list[Any]:
-        (fn, args, kwargs), graph, returnable = self._layout.filled(arrays)
+        (fn, args, kwargs), graph, returnable = self._skeleton.filled(arrays)
         weights = models.weight_paths(fn, args, self._driver.argnums)
         places = models.places_in_call(fn, args, kwargs)
         self.paths = [(weights.get(id(x)), places.get(id(x), "?")) for x in jax.tree.leaves(arrays)]
@@ -152,7 +152,7 @@ class _Function:
             held = [x for x in arrays if id(x) in weights]
             seen = [enter(x, held) if isinstance(x, jax.Array) else x for x in arrays]
             self._originals = {id(x): old for x, old in zip(seen, arrays, strict=True)}
-            (fn, args, kwargs), graph, returnable = self._layout.filled(seen)
+            (fn, args, kwargs), graph, returnable = self._skeleton.filled(seen)
         try:
             result = fn(*args, **kwargs)
         except Exception as error:

@@ -23,7 +23,7 @@ def node_types() -> tuple[type, ...]:
     return (nnx.Pytree, nnx.Variable) if (nnx := _nnx()) else ()
 
 
-class Graph:
+class Objects:
     """Some NNX objects, which may share variables, as they are now."""
 
     def __init__(self, nodes: dict[int, Any]) -> None:
@@ -32,7 +32,7 @@ class Graph:
         self._values = {path: _values_in(part) for path, part in self._parts.items()}
 
     @classmethod
-    def from_pytree(cls, pytree: Any) -> Graph:
+    def from_pytree(cls, pytree: Any) -> Objects:
         return cls(_nnx().merge(*pytree) if pytree else {})
 
     def as_pytree(self) -> Any:
@@ -44,7 +44,7 @@ class Graph:
 
     def changes(self, stored_like: Callable[[Any, Any], Any]) -> list[tuple[Static, Any]]:
         """What has changed since, by path. `stored_like(new, old)` is how to store a new array."""
-        now, changes = Graph(self.nodes), []
+        now, changes = Objects(self.nodes), []
         for path in self._parts.keys() ^ now._parts.keys():
             if path in self._parts or _is_container(now._parts[path]):
                 raise ValueError(

@@ -13,7 +13,7 @@ from jax import lax
 from jaxcast._jaxprs.graph import EVERY_OPERAND, NO_OPERAND, Graph, Value, makers_of, results_of
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import CASTS, ELEMENTWISE, moved_operands
-from jaxcast._passes.simulate.weights import is_own_product, product_of
+from jaxcast._passes.weights import is_own_product, product_of
 
 _FEWEST_TERMS = 8
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxcast import astype
 from jaxcast._jaxprs.nodes import Body
-from jaxcast._passes.simulate.weights import product_of
+from jaxcast._passes.weights import product_of
 
 X = jnp.asarray(normal(8, 16))
 GROUPS = np.int32([3, 0, 5])

@@ -10,7 +10,7 @@ from jax import lax
 import jaxcast
 from jaxcast._jaxprs.nodes import Body
 from jaxcast._passes.arithmetic import arithmetic_in
-from jaxcast._passes.simulate.weights import product_of
+from jaxcast._passes.weights import product_of
 
 pytestmark = pytest.mark.default_precision
 

@@ -26,8 +26,9 @@ from jaxcast._jaxprs.primitives import Kind
 from jaxcast._matmul.layer import under_recipe
 from jaxcast._passes.audit.audit import check_outermost
 from jaxcast._passes.audit.product_report import ProductEntry, ProductReport
-from jaxcast._passes.simulate.recipes import Choice, LayerFinder, Recipes, checked_recipes
-from jaxcast._passes.simulate.weights import product_of
+from jaxcast._passes.layers import Choice, LayerFinder
+from jaxcast._passes.recipes import Recipes, checked_recipes
+from jaxcast._passes.weights import product_of
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -82,7 +83,7 @@ class _Sizes(NamedTuple):
         return _Sizes(jnp.maximum(self.amax, other.amax), *norms)
 
 
-class _State(NamedTuple):
+class _Tally(NamedTuple):
     #: The iteration of the `scan` at each depth.
     iteration: Array
     sizes: list[_Sizes]
@@ -116,14 +117,14 @@ class _Compare(Pass):
         shapes = list(map(_scan_lengths, self._choices))
         sizes = [_Sizes(*jnp.zeros((3, *shape), np.float32)) for shape in shapes]
         depth = max(map(len, shapes), default=0)
-        return constants, inputs, _State(jnp.zeros(depth, np.int32), sizes)
+        return constants, inputs, _Tally(jnp.zeros(depth, np.int32), sizes)
 
-    def at_iteration(self, node: Node, index: Array | None, state: _State) -> _State:
+    def at_iteration(self, node: Node, index: Array | None, state: _Tally) -> _Tally:
         if index is None:
             return state
         return state._replace(iteration=state.iteration.at[len(_scan_lengths(node))].set(index))
 
-    def rewrite(self, node: Node, operands: list[Any], state: _State) -> tuple[list[Any], Any]:
+    def rewrite(self, node: Node, operands: list[Any], state: _Tally) -> tuple[list[Any], Any]:
         (recipe, weight, _), operation = self._choices[node], product_of(node)
         assert operation is not None
         (result,) = node.bind(operands)
@@ -138,17 +139,17 @@ class _Compare(Pass):
         sizes[row] = total
         return [result], state._replace(sizes=sizes)
 
-    def fork(self, state: _State, axes: tuple[Any, ...]) -> _State:
+    def fork(self, state: _Tally, axes: tuple[Any, ...]) -> _Tally:
         fresh = state._replace(sizes=jax.tree.map(jnp.zeros_like, state.sizes))
         return jax.tree.map(functools.partial(_jax.varying_over, axes), fresh)
 
-    def join(self, state: _State, shards: _State) -> _State:
+    def join(self, state: _Tally, shards: _Tally) -> _Tally:
         def joined(old: _Sizes, new: _Sizes) -> _Sizes:
             return old.plus(_Sizes(new.amax.max(0), _norm(new.change, 0), _norm(new.result, 0)))
 
         return state._replace(sizes=list(map(joined, state.sizes, shards.sizes)))
 
-    def finish(self, results: list[Any], state: _State) -> Any:
+    def finish(self, results: list[Any], state: _Tally) -> Any:
         return Static([choice.site for choice in self._choices.values()]), state.sizes
 
 

@@ -49,7 +49,7 @@ class _Blamed(Carried):
         return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), self)
 
 
-class _State(NamedTuple):
+class _Trail(NamedTuple):
     iterations: Array
     #: The least blame of what went where no blame can follow: into a Ref, or into integer bits.
     hidden: Array
@@ -91,16 +91,16 @@ class Finder(Pass):
         constants = [next(copies) if isinstance(x, jax.Ref) else x for x in constants]
         inputs = [next(copies) if isinstance(x, jax.Ref) else x for x in inputs]
         inputs = [_blamed_on(_ARGUMENT, x) for x in inputs]
-        return constants, inputs, _State(jnp.int32(0), jnp.int32(_NOBODY))
+        return constants, inputs, _Trail(jnp.int32(0), jnp.int32(_NOBODY))
 
     def carry(self, value: Any, node: Node) -> Any:
         return _blamed_on(_CONSTANT + self._numbers[node], value)
 
-    def at_iteration(self, node: Node, index: Array | None, state: _State) -> _State:
+    def at_iteration(self, node: Node, index: Array | None, state: _Trail) -> _Trail:
         most = _ARGUMENT // len(self._numbers) - 1
         return state._replace(iterations=jnp.minimum(state.iterations + 1, most))
 
-    def rewrite(self, node: Node, operands: list[Any], state: _State) -> tuple[list[Any], Any]:
+    def rewrite(self, node: Node, operands: list[Any], state: _Trail) -> tuple[list[Any], Any]:
         results = node.bind(as_arrays(operands))
         operands = [self.carry(operand, node) for operand in operands]
         floats = [operand for operand in operands if isinstance(operand, _Blamed)]
@@ -126,13 +126,13 @@ class Finder(Pass):
 
         return list(map(with_blame, results)), state
 
-    def fork(self, state: _State, axes: tuple[Any, ...]) -> _State:
+    def fork(self, state: _Trail, axes: tuple[Any, ...]) -> _Trail:
         return state._replace(hidden=_jax.varying_over(axes, state.hidden))
 
-    def join(self, state: _State, shards: _State) -> _State:
-        return _State(shards.iterations.max(0), shards.hidden.min(0))
+    def join(self, state: _Trail, shards: _Trail) -> _Trail:
+        return _Trail(shards.iterations.max(0), shards.hidden.min(0))
 
-    def finish(self, results: list[Any], state: _State) -> Found:
+    def finish(self, results: list[Any], state: _Trail) -> Found:
         blames = [it.blame.min(initial=_NOBODY) for it in results if isinstance(it, _Blamed)]
         blame = _least(blames)
         origins = tuple(map(_origin, self._numbers))

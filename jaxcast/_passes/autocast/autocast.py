@@ -28,8 +28,8 @@ from jaxcast._passes.autocast.loops import is_kept_by_a_loop, keeping_narrow_val
 from jaxcast._passes.autocast.results import float32_results
 from jaxcast._passes.autocast.rules import originals_of, products_in, products_of_tangents
 from jaxcast._passes.autocast.widening import explain_mixed_dtypes, stored_dtypes, widened
-from jaxcast._passes.simulate.recipes import FLOAT16_SCOPE, check_is_forward
-from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
+from jaxcast._passes.recipes import FLOAT16_SCOPE, check_is_forward
+from jaxcast._passes.weights import Weights, is_own_product, product_of
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ from jaxcast._jaxprs.graph import EVERY_OPERAND, NO_OPERAND, Graph, makers_of
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import moved_operands
 from jaxcast._passes.arithmetic import reaching
-from jaxcast._passes.simulate.weights import is_own_product, product_of
+from jaxcast._passes.weights import is_own_product, product_of
 
 
 def float32_results(body: Body, narrowed: set[Node]) -> dict[Node, str]:

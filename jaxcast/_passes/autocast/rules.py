@@ -11,7 +11,7 @@ from typing import Any
 from jaxcast._jaxprs.flow import Dependence
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import Kind
-from jaxcast._passes.simulate.weights import product_of
+from jaxcast._passes.weights import product_of
 
 
 def products_in(outer: Body | Node) -> list[Node]:

@@ -19,7 +19,7 @@ from jaxcast._interp.rewriter.passes import Pass, as_array, as_arrays
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import CASTS, IDENTITIES, PAIRWISE
 from jaxcast._passes.calibrate.followed import Followed, Piece
-from jaxcast._passes.simulate.weights import product_of
+from jaxcast._passes.weights import product_of
 from jaxcast._scaled.blocks import Shape
 from jaxcast._scaled.moves import regrouped
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxcast._interp import models
-from jaxcast._interp.arguments import Arguments, Layout
+from jaxcast._interp.arguments import Arguments, Skeleton
 from jaxcast._interp.rewriter.passes import Pass
 from jaxcast._interp.rewriter.program import rewrite
 from jaxcast._interp.values import MayChange, is_quantized
@@ -22,9 +22,9 @@ class Model:
     """
 
     def __init__(self, fn: Callable[..., Any], params: Any) -> None:
-        self._fn = fn  # The layout holds it only weakly.
+        self._fn = fn  # The skeleton holds it only weakly.
         arguments = Arguments(fn, (params,), {})
-        self._layout = arguments.layout
+        self._skeleton = arguments.skeleton
         #: The arrays of `fn` and of `params`. A leaf is known by its place in this list.
         self.arrays: list[Any] = arguments.arrays
         #: The key path of each leaf of `params`, as text.
@@ -38,31 +38,31 @@ class Model:
 
     def params_with(self, arrays: list[Any]) -> Any:
         """A new `params` of these arrays. NNX variables that were shared still are."""
-        (_, (params,), _), _, _ = self._layout.filled(arrays)
+        (_, (params,), _), _, _ = self._skeleton.filled(arrays)
         return params
 
     def under(
-        self, rule: Pass, layout: Layout, arrays: list[Any], batch: list[Any], state: Any
+        self, rule: Pass, skeleton: Skeleton, arrays: list[Any], batch: list[Any], state: Any
     ) -> Any:
-        """What a pass finds on one batch, which is given as its layout and its arrays."""
+        """What a pass finds on one batch, which is given as its skeleton and its arrays."""
 
         def forward(*inputs: Any) -> None:
-            (fn, (params,), _), _, _ = self._layout.filled(list(inputs[: len(arrays)]))
-            (_, (batch,), _), _, _ = layout.filled(list(inputs[len(arrays) :]))
+            (fn, (params,), _), _, _ = self._skeleton.filled(list(inputs[: len(arrays)]))
+            (_, (batch,), _), _, _ = skeleton.filled(list(inputs[len(arrays) :]))
             fn(params, batch)
 
         inputs = list(map(_as_fn_sees_it, (*arrays, *batch)))
         return rewrite(rule, jax.make_jaxpr(forward)(*inputs), inputs, state)[1]
 
 
-def taken_apart(batch: Any) -> tuple[Hashable, Layout, list[Any]]:
-    """What tells a batch from those that need another trace, its layout, and its arrays."""
+def taken_apart(batch: Any) -> tuple[Hashable, Skeleton, list[Any]]:
+    """What tells a batch from those that need another trace, its skeleton, and its arrays."""
     arguments = Arguments(None, (batch,), {})
     try:
         key = arguments.key()
     except MayChange:
         key = object()
-    return key, arguments.layout, arguments.arrays
+    return key, arguments.skeleton, arguments.arrays
 
 
 def _as_fn_sees_it(x: Any) -> Any:

@@ -18,7 +18,7 @@ from jaxcast._jaxprs.primitives import Kind
 from jaxcast._passes.arithmetic import arithmetic_in, same_array
 from jaxcast._passes.calibrate.axes import LeafAxes, leaf_axes
 from jaxcast._passes.calibrate.following import Following
-from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
+from jaxcast._passes.weights import Weights, is_own_product, product_of
 from jaxcast._scaled.blocks import scale_shape
 
 FormatAt = Callable[[Site], ScaledFormat | None]

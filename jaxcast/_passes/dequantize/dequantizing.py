@@ -23,15 +23,15 @@ from jaxcast._matmul.operations import Operation, operation_of
 from jaxcast._passes.dequantize.untouched import Untouched
 from jaxcast._passes.dequantize.view import View
 from jaxcast._passes.dequantize.view_moves import kept_narrow
-from jaxcast._passes.simulate.recipes import (
-    KeyedPass,
+from jaxcast._passes.recipes import (
+    RecipePass,
     Recipes,
     backward_product_error,
     checked_recipes,
-    raw_key,
+    key_for_recipes,
     recipe_at,
 )
-from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
+from jaxcast._passes.weights import Weights, is_own_product, product_of
 from jaxcast._scaled.quantized import Quantized
 
 _Result = TypeVar("_Result")
@@ -64,7 +64,7 @@ def dequantizing(
     check_function("dequantizing", fn)
     recipes = None if recipe is None else checked_recipes(recipe)
     driver = Driver(_Dequantize, (recipes,), takes_quantized=True, explain=_explain)
-    return driver.around(fn, raw_key(recipes, key))
+    return driver.around(fn, key_for_recipes(recipes, key))
 
 
 def _explain(error: Exception) -> None:
@@ -75,7 +75,7 @@ def _explain(error: Exception) -> None:
         )
 
 
-class _Dequantize(KeyedPass):
+class _Dequantize(RecipePass):
     """It plans nothing: the rewriter brings it each node that has a `View` as an operand."""
 
     def __init__(self, inputs: list[Input], recipes: Recipes | None) -> None:
@@ -141,7 +141,7 @@ class _Dequantize(KeyedPass):
         self._outcomes[node] = "takes its Quantized narrow" + (
             f", under {recipe}" if recipe else ""
         )
-        key, state = self.next_key(recipe, [operands[1 - side], operands[side].stack.data], state)
+        key, state = self.key_for(recipe, [operands[1 - side], operands[side].stack.data], state)
         return [under_recipe(operation, recipe, operands, weight=side, key=key)], state
 
     def deliver(self, results: list[Any]) -> list[Any]:

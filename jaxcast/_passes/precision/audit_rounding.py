@@ -35,7 +35,7 @@ from jaxcast._passes.precision.rounding_report import (
     on_the_host,
     text_at,
 )
-from jaxcast._passes.precision.survey import Role, Survey, is_float64_already
+from jaxcast._passes.precision.survey import Role, Roles, is_float64_already
 from jaxcast._passes.precision.widening import Flags, Widening
 
 _Args = ParamSpec("_Args")
@@ -129,7 +129,7 @@ class _Real(Pass):
 
     def plan(self, body: Body, outer: Node | None) -> set[Node]:
         emulated = self._emulate.plan(body, outer) if self._emulate else set()
-        self._program = _Program(Survey(body), self._arithmetic, emulated)
+        self._program = _Program(Roles(body), self._arithmetic, emulated)
         return emulated
 
     def opens(self, node: Node) -> bool:
@@ -150,7 +150,7 @@ class _Real(Pass):
 class _Program:
     """The function's lines, and its float64 form."""
 
-    def __init__(self, survey: Survey, arithmetic: Arithmetic | None, emulated: set[Node]) -> None:
+    def __init__(self, survey: Roles, arithmetic: Arithmetic | None, emulated: set[Node]) -> None:
         self.unseen = tuple(dict.fromkeys(survey.unseen))
         self.has_float64 = False
         places: dict[str, int] = {}

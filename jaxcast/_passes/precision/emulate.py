@@ -23,8 +23,8 @@ from jaxcast._interp.choosing import Chooser, Where, check_function
 from jaxcast._interp.driver import Driver, Input
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._jaxprs.primitives import OWN_PRODUCTS, PRODUCTS, Kind
-from jaxcast._matmul.recipes import NAMED
 from jaxcast._passes.arithmetic import asks_for_precision
+from jaxcast._passes.keys import KeyedPass, raw_key
 from jaxcast._passes.precision.dtypes import float_dtypes, on_each_part
 from jaxcast._passes.precision.operations import (
     BITCAST,
@@ -34,13 +34,9 @@ from jaxcast._passes.precision.operations import (
     leaves_of,
     only_moves,
 )
-from jaxcast._passes.simulate.recipes import KeyedPass, raw_key
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
-
-#: A `KeyedPass` gives its keys to recipes that round at random, such as this one.
-_AT_RANDOM = NAMED["nvfp4"]
 
 
 def emulate(
@@ -75,7 +71,7 @@ def emulate(
     check_function("emulate", fn, where)
     arithmetic = Arithmetic.of("emulate", format, rounding)
     check_randomness(arithmetic.rounding, key=key)
-    return Driver(Emulate, (arithmetic, where)).around(fn, raw_key(_AT_RANDOM, key))
+    return Driver(Emulate, (arithmetic, where)).around(fn, raw_key(key))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +173,7 @@ class Emulate(KeyedPass):
     def _round_all(self, values: list[Any], state: Any) -> tuple[list[Any], Any]:
         def round_part(x: Array) -> Array:
             nonlocal state
-            key, state = self.next_key(_AT_RANDOM, [x], state)
+            key, state = self.next_key([x], state)
             return self._arithmetic.rounded(x, key)
 
         def needs_rounding(x: Any) -> bool:

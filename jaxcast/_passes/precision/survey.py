@@ -59,14 +59,14 @@ _SERIES = frozenset(
 _ON_REFS = "new_ref", "empty_ref", "free_ref", "freeze", "get", "swap", "addupdate", "pin", "unpin"
 
 
-class Survey:
-    """It raises if the program cannot be run again without repeating an effect."""
+class Roles:
+    """Each node's role. It raises if the program cannot run again without repeating an effect."""
 
     def __init__(self, body: Body) -> None:
         self.body, self._origins = body, Origins(body)
         self.roles: dict[Node, Role] = {}
         #: For each node whose role is `CALL`: its program, and how many operands that skips.
-        self.calls: dict[Node, tuple[Survey, int]] = {}
+        self.calls: dict[Node, tuple[Roles, int]] = {}
         #: The operations that hide roundings from the reference, each with its line.
         self.unseen: list[str] = []
         #: The calls, loops and branches that the other nodes lie in.
@@ -104,7 +104,7 @@ class Survey:
         return Role.NARROW
 
     def _call(self, node: Node, body: Body, skipped: int) -> Role:
-        self.calls[node] = inner, _ = Survey(body), skipped
+        self.calls[node] = inner, _ = Roles(body), skipped
         self.unseen += inner.unseen
         return Role.CALL
 

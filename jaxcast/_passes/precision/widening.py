@@ -27,7 +27,7 @@ from jaxcast._passes.precision.dtypes import (
     widened,
 )
 from jaxcast._passes.precision.emulate import Arithmetic, is_roundable
-from jaxcast._passes.precision.survey import Role, Survey, scaling_function
+from jaxcast._passes.precision.survey import Role, Roles, scaling_function
 
 
 class Flags(NamedTuple):
@@ -50,7 +50,7 @@ class Widening(Pass):
 
     def __init__(
         self,
-        survey: Survey,
+        survey: Roles,
         lines: Mapping[Node, int] | None = None,
         arithmetic: Arithmetic | None = None,
         emulated: Collection[Node] = (),
@@ -143,7 +143,7 @@ class Widening(Pass):
         return lax.select(flag, rounded, x)
 
 
-def _unrounded(survey: Survey, *inputs: Any) -> list[Any]:
+def _unrounded(survey: Roles, *inputs: Any) -> list[Any]:
     extra = None, survey.body.constants
     return list(map(widened, rewrite(Widening(survey), survey.body, list(inputs), extra)[0]))
 
@@ -163,7 +163,7 @@ def _wide_param(value: Any) -> Any:
     if isinstance(value, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return None
     if jaxprs.is_jaxpr(value):  # how a scatter or a reduction combines two elements
-        survey = Survey(Body(value))
+        survey = Roles(Body(value))
         types = [_wide_param(var.aval) for var in survey.body.jaxpr.invars]
         closed = jax.make_jaxpr(functools.partial(_unrounded, survey))(*types)
         return closed if isinstance(value, ClosedJaxpr) else closed.jaxpr

@@ -1,73 +1,18 @@
-"""Giving a program's products their recipes, and their random bits."""
+"""Finding a program's layers: the products that have exactly one weight."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
-from jax import Array, lax
-
-from jaxcast import _jax
-from jaxcast._bits import randomness
 from jaxcast._cast.operands import is_real_float
-from jaxcast._cast.scope import own_code
 from jaxcast._interp.choosing import Chooser, Where, sealed_around, warn
 from jaxcast._interp.driver import Input
-from jaxcast._interp.rewriter.passes import Pass
-from jaxcast._interp.sites import Site, site_of, source_of
+from jaxcast._interp.sites import Site, site_of
 from jaxcast._jaxprs.nodes import Body, Node
-from jaxcast._matmul.recipes import Recipe, needs_key, recipe_of
-from jaxcast._passes.simulate.weights import Weights, is_own_product, product_of
-
-#: A recipe, its name, or a function that gives either, or None, for each site.
-Recipes = str | Recipe | Callable[[Site], str | Recipe | None]
-
-#: The scope of `autocast`'s float16 products, which are closed to other passes.
-FLOAT16_SCOPE = "jaxcast.float16"
-
-_NEXT_SHARD, _NEXT_PRODUCT = np.array([[0x9E3779B9, 0], [0, 1]], np.uint32)
-
-
-def checked_recipes(recipe: Recipes) -> Recipes:
-    return recipe if callable(recipe) else recipe_of(recipe)
-
-
-def recipe_at(recipes: Recipes | None, site: Site) -> Recipe | None:
-    recipe = recipes(site) if callable(recipes) else recipes
-    return None if recipe is None else recipe_of(recipe)
-
-
-@own_code
-def raw_key(recipes: Recipes | None, key: Any) -> Array | None:
-    """Uses the key up, unless there is one recipe and it needs none."""
-    if key is None or recipes is None or (isinstance(recipes, Recipe) and not needs_key(recipes)):
-        return None
-    randomness.use_up(key)
-    return randomness.key_words(key)
-
-
-class KeyedPass(Pass):
-    """A pass whose state is the raw key of the next product, if the call was given a key."""
-
-    @own_code
-    def start(self, constants: list[Any], inputs: list[Any], extra: Any) -> tuple[Any, Any, Any]:
-        return constants, inputs, None if extra is None else randomness.scramble(extra).stacked()
-
-    @own_code
-    def next_key(self, recipe: Recipe | None, arrays: Sequence[Any], state: Any) -> tuple[Any, Any]:
-        """The key for a product of these arrays, and the next state."""
-        if state is None or recipe is None or not needs_key(recipe):
-            return None, state
-        # Shards that hold the same operands must round them alike, and others must not.
-        key, varying = state, frozenset[Any]().union(*map(_jax.varying_axes, arrays))
-        if varying:
-            key += lax.axis_index(tuple(sorted(varying, key=str))).astype(np.uint32) * _NEXT_SHARD
-        return key, state + _NEXT_PRODUCT
-
-    @own_code
-    def join(self, state: Any, shards: Any) -> Any:
-        return None if state is None else state + (shards - state).max(0)
+from jaxcast._matmul.recipes import Recipe
+from jaxcast._passes.recipes import FLOAT16_SCOPE, Recipes, check_is_forward, recipe_at
+from jaxcast._passes.weights import Weights, is_own_product, product_of
 
 
 class Choice(NamedTuple):
@@ -187,17 +132,3 @@ _DERIVED = (
     "an operand was computed from weights, by arithmetic or a gather, and so is no weight itself. "
     "Compute it outside the function, or call jaxcast.dot_general there."
 )
-
-
-def check_is_forward(call: str, products: list[Node], argument: str) -> None:
-    for node in products:
-        # A linear solve holds its own transpose, even in a forward function.
-        if node.is_backward and sealed_around(node) is None:
-            raise backward_product_error(call, node, argument)
-
-
-def backward_product_error(call: str, node: Node, argument: str) -> ValueError:
-    return ValueError(
-        f"{call} met a product of a backward pass, at {source_of(node)}. Give it the forward "
-        f"function, and differentiate the result: jax.grad(jaxcast.{call}(loss, {argument}))."
-    )

@@ -12,15 +12,14 @@ from jaxcast._interp.driver import Driver, Input
 from jaxcast._interp.models import checked_argnums
 from jaxcast._jaxprs.nodes import Body, Node
 from jaxcast._matmul.layer import under_recipe
-from jaxcast._passes.simulate.recipes import (
-    Choice,
-    KeyedPass,
-    LayerFinder,
+from jaxcast._passes.layers import Choice, LayerFinder
+from jaxcast._passes.recipes import (
+    RecipePass,
     Recipes,
     checked_recipes,
-    raw_key,
+    key_for_recipes,
 )
-from jaxcast._passes.simulate.weights import product_of
+from jaxcast._passes.weights import product_of
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -59,10 +58,10 @@ def simulate(
     check_function("simulate", fn, where)
     recipes = checked_recipes(recipe)
     driver = Driver(_Simulate, (recipes, where), checked_argnums(argnums))
-    return driver.around(fn, raw_key(recipes, key))
+    return driver.around(fn, key_for_recipes(recipes, key))
 
 
-class _Simulate(KeyedPass):
+class _Simulate(RecipePass):
     def __init__(self, inputs: list[Input], recipes: Recipes, where: Where | None) -> None:
         self._finder = LayerFinder("simulate", inputs, recipes, where)
         self._choices: dict[Node, Choice] = {}
@@ -78,5 +77,5 @@ class _Simulate(KeyedPass):
     def rewrite(self, node: Node, operands: list[Any], state: Any) -> tuple[list[Any], Any]:
         (recipe, weight, _), operation = self._choices[node], product_of(node)
         assert operation is not None
-        key, state = self.next_key(recipe, operands[:2], state)
+        key, state = self.key_for(recipe, operands[:2], state)
         return [under_recipe(operation, recipe, operands, weight=weight, key=key)], state

@@ -1,1 +1,0 @@
-"""`simulate`: a recipe on each product that has a weight."""
