@@ -2,7 +2,7 @@ import jax
 import pytest
 from narrow_cases import float32_products  # noqa: F401
 
-from jaxcast._matmul.routes.task import Hardware
+from jaxcast._matmul.routes.task import Machine
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def as_on_a_gpu(monkeypatch):
     """Gives a function that lowers products as for a GPU. The casts stay the platform's own."""
 
     def pretend(**facts):
-        monkeypatch.setattr(Hardware, "of", lambda _: Hardware("cuda", **facts))
+        monkeypatch.setattr(Machine, "of", lambda _: Machine("cuda", **facts))
         jax.clear_caches()
 
     yield pretend

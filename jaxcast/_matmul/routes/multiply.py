@@ -20,7 +20,7 @@ from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.operations import Part
 from jaxcast._matmul.product import Product
 from jaxcast._matmul.routes import table
-from jaxcast._matmul.routes.task import Hardware, Task
+from jaxcast._matmul.routes.task import Machine, Task
 from jaxcast._scaled.quantize import with_derivative_of
 
 
@@ -67,7 +67,7 @@ def _abstract_eval(first: Any, *_: Any, product: Product, vmaps: Any, structure:
 
 def _lower(ctx: _jax.Context, *leaves: Any, product: Product, vmaps: Any, structure: Any) -> Any:
     def of_leaves(*leaves: Array) -> Array:
-        return _under_vmaps(Task(Hardware.of(ctx), product, *structure.unflatten(leaves)), vmaps)
+        return _under_vmaps(Task(Machine.of(ctx), product, *structure.unflatten(leaves)), vmaps)
 
     return _jax.lower_function(of_leaves, ctx, *leaves)
 

@@ -14,7 +14,7 @@ from jaxcast._matmul.product import FactorAxes, Product
 from jaxcast._xla import gpus
 
 
-class Hardware(NamedTuple):
+class Machine(NamedTuple):
     """What a program is compiled for."""
 
     platform: str  # "cpu", "cuda" or "other"
@@ -23,13 +23,13 @@ class Hardware(NamedTuple):
     ignores_float8_precision: bool = False
 
     @staticmethod
-    def of(ctx: _jax.Context) -> Hardware:
+    def of(ctx: _jax.Context) -> Machine:
         facts = _jax.is_partitioned, gpus.has_block_scaled_cores, gpus.ignores_float8_precision
-        return Hardware(_jax.platform(ctx), *(fact(ctx) for fact in facts))
+        return Machine(_jax.platform(ctx), *(fact(ctx) for fact in facts))
 
 
 class Task(NamedTuple):
-    target: Hardware
+    target: Machine
     product: Product
     first: Factor
     second: Any  # a `Factor`, or `Frozen`
