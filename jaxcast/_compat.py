@@ -45,6 +45,11 @@ AUTO_AXES_GIVES_TERMS = _VERSION >= (0, 12, 1)
 KERNELS_LOWER_CUSTOM_JVP = _VERSION >= (0, 12)
 
 
+def remat_transposes() -> bool:
+    """Whether a tangent may pass through `jax.checkpoint`. Under this upgrade flag it may not."""
+    return not getattr(jax.config, "jax_remat3", False)
+
+
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constant, and how many are carried."""
     if "ft_in" not in params:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, lax
 
+from jaxcast import _compat
 from jaxcast._bits import randomness
 from jaxcast._cast.scope import own_code
 from jaxcast._matmul.factors import Factor, Frozen
@@ -107,7 +108,8 @@ def _with_nothing_rounded(product: Product, sharding: Any, *arguments: Any) -> A
 
     def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
         # Remat keeps the very weights that it is given, where a scan would store resharded copies.
-        tangent = jax.checkpoint(linear, prevent_cse=False)(tangents[0], *primals[1:])
+        kept = jax.checkpoint(linear, prevent_cse=False) if _compat.remat_transposes() else linear
+        tangent = kept(tangents[0], *primals[1:])
         return left_to_the_compiler(saveable, sharding)(*primals), tangent
 
     function = jax.custom_jvp(linear)
