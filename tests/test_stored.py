@@ -75,6 +75,13 @@ def test_stats_that_were_stored_as_five_leaves(unpickle):
         assert dataclasses.astuple(counts + counts) == (8, 0, 2, 2, 6)
 
 
+def test_a_report_of_products_and_a_site(unpickle):
+    stored = unpickle("product_report.pickle")
+    ((entry,), site) = stored["report"], stored["site"]
+    assert (entry.weight, entry.amax) == ("['w']", 4) and "4.17%" in repr(stored["report"][:1])
+    assert site == jaxcast.Site("model.py:1", weight="['w']") and site.shapes == ()
+
+
 def test_formats_and_recipes_equal_new_ones(second):
     made_today = {
         "scaled format": ScaledFormat(
