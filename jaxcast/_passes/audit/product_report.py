@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import html
-from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from jaxcast._diagnostics.tables import Table
-from jaxcast._passes.audit.report import MOST_ROWS, note_of_more, shortened, table_of
+from jaxcast._passes.reports import MOST_ROWS, Listing, note_of_more, shortened, table_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,23 +33,11 @@ def _worst_iteration(entry: ProductEntry) -> str:
     return ", ".join(map(str, np.unravel_index(np.argmax(entry.error), np.shape(entry.error))))
 
 
-class ProductReport(Sequence[ProductEntry]):
+class ProductReport(Listing[ProductEntry]):
     """Entries, by their largest error. It prints as a table."""
 
     def __init__(self, entries: Iterable[ProductEntry]) -> None:
         self._entries = sorted(entries, key=_harm, reverse=True)
-
-    @overload
-    def __getitem__(self, index: int) -> ProductEntry: ...
-    @overload
-    def __getitem__(self, index: slice) -> ProductReport: ...
-    def __getitem__(self, index: int | slice) -> ProductEntry | ProductReport:
-        if isinstance(index, slice):
-            return ProductReport(self._entries[index])
-        return self._entries[index]
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
     def _table(self) -> Table:
         shown = self._entries[:MOST_ROWS]
@@ -65,11 +52,5 @@ class ProductReport(Sequence[ProductEntry]):
         }
         return table_of(texts, numbers)
 
-    def _note(self) -> str:
-        return note_of_more(len(self)) if self else "No product was picked."
-
-    def __repr__(self) -> str:
-        return "\n".join(filter(None, [self._table().text() if self else "", self._note()]))
-
-    def _repr_html_(self) -> str:
-        return (self._table().html() if self else "") + f"<p>{html.escape(self._note())}</p>"
+    def _notes(self) -> list[str]:
+        return list(filter(None, [note_of_more(len(self)) if self else "No product was picked."]))

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import html
 import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jaxcast._diagnostics.cast_stats import CastStats
 from jaxcast._diagnostics.tables import Table
-
-MOST_ROWS = 20
-_WIDEST = 44
+from jaxcast._passes.reports import MOST_ROWS, Listing, note_of_more, shortened, table_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Origin:
     operation: str
 
 
-class Report(Sequence[Entry]):
+class Report(Listing[Entry]):
     """Entries, worst first: by overflow, then by underflow, NaN inputs and inexact values.
 
     Args:
@@ -102,21 +98,6 @@ class Report(Sequence[Entry]):
         self._entries = sorted(entries, key=harm, reverse=True)
         self.first_nonfinite, self._unseen = first_nonfinite, unseen
 
-    @overload
-    def __getitem__(self, index: int) -> Entry: ...
-    @overload
-    def __getitem__(self, index: slice) -> Report: ...
-    def __getitem__(self, index: int | slice) -> Entry | Report:
-        if isinstance(index, slice):
-            return Report(self._entries[index], self.first_nonfinite, self._unseen)
-        return self._entries[index]
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __iter__(self) -> Iterator[Entry]:
-        return iter(self._entries)
-
     def _table(self) -> Table:
         shown = self._entries[:MOST_ROWS]
         texts = {
@@ -144,28 +125,3 @@ class Report(Sequence[Entry]):
                 f"The result is not finite. The first cause: {origin.operation}, at {place}."
             )
         return notes
-
-    def __repr__(self) -> str:
-        return "\n".join([self._table().text(), *self._notes()] if self else self._notes())
-
-    def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return (self._table().html() if self else "") + notes
-
-
-def table_of(texts: dict[str, list[str]], numbers: dict[str, list[str]]) -> Table:
-    """A table of those columns that are not empty."""
-    columns = {name: cells for name, cells in (texts | numbers).items() if any(cells)}
-    rows = list(zip(*columns.values(), strict=True))
-    return Table(list(columns), rows, text_columns=len(texts.keys() & columns.keys()))
-
-
-def note_of_more(count: int) -> str:
-    more = count - MOST_ROWS
-    return f"{more:,} more entries follow: print report[{MOST_ROWS}:]." if more > 0 else ""
-
-
-def shortened(path: str) -> str:
-    """The end says the most, of a file's path as of a scope's."""
-    path = path.removeprefix(os.getcwd() + os.sep)
-    return path if len(path) <= _WIDEST else f"...{path[3 - _WIDEST :]}"

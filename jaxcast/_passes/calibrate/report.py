@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import html
-from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from jaxcast._diagnostics.tables import Table
 from jaxcast._formats.scaled import ScaledFormat
-from jaxcast._passes.audit.report import MOST_ROWS, note_of_more, shortened, table_of
+from jaxcast._passes.reports import MOST_ROWS, Listing, note_of_more, shortened, table_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,23 +54,11 @@ def _size(entries: Iterable[WeightEntry], attribute: str) -> str:
     return next((f"{size / n:.1f} {unit}" for unit, n in units if size >= n), f"{size:.0f} bytes")
 
 
-class WeightReport(Sequence[WeightEntry]):
+class WeightReport(Listing[WeightEntry]):
     """Entries, by their largest error, and then the leaves that were left. It prints as a table."""
 
     def __init__(self, entries: Iterable[WeightEntry]) -> None:
         self._entries = sorted(entries, key=_harm, reverse=True)
-
-    @overload
-    def __getitem__(self, index: int) -> WeightEntry: ...
-    @overload
-    def __getitem__(self, index: slice) -> WeightReport: ...
-    def __getitem__(self, index: int | slice) -> WeightEntry | WeightReport:
-        if isinstance(index, slice):
-            return WeightReport(self._entries[index])
-        return self._entries[index]
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
     def _table(self) -> Table:
         shown = self._entries[:MOST_ROWS]
@@ -101,10 +88,3 @@ class WeightReport(Sequence[WeightEntry]):
             total += f", to {np.average([it.bits for it in quantized], weights=sizes):.2f} bits"
         total += f". In all, {_size(self, 'bits_before')} became {_size(self, 'bits')}."
         return [*filter(None, notes), total]
-
-    def __repr__(self) -> str:
-        return "\n".join([self._table().text(), *self._notes()] if self else self._notes())
-
-    def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return (self._table().html() if self else "") + notes

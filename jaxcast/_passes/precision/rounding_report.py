@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcast._diagnostics.tables import Table
-from jaxcast._passes.audit.report import MOST_ROWS, note_of_more, shortened, table_of
 from jaxcast._passes.precision.dtypes import is_float_dtype, wide_dtype
+from jaxcast._passes.reports import MOST_ROWS, note_of_more, shortened, table_of
 
 _LONGEST_TEXT = 72
 
