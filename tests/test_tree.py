@@ -74,6 +74,7 @@ def test_each_leaf_has_its_own_fixed_bits():
     assert 0.2 < np.mean(got[1] != got[2]) < 0.45  # a third, if independent
 
 
+@pytest.mark.sweep
 def test_optax_state():
     params = {"w": jnp.ones(3)}
     optimizer = optax.chain(optax.add_noise(1, 1, key=jax.random.key(0)), optax.adam(1e-3))
@@ -95,6 +96,7 @@ def test_flax_model(nnx):
     assert low(jnp.ones(4, "bfloat16")).dtype == "bfloat16"
 
 
+@pytest.mark.sweep
 def test_equinox_model():
     eqx = pytest.importorskip("equinox")
     model = eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0))

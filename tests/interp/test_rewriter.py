@@ -231,6 +231,7 @@ def explicit():
         yield jax.device_put(W, jax.P()), jax.device_put(normal(8, 4, seed=1), jax.P("a"))
 
 
+@pytest.mark.sweep
 def test_reduced_weights(explicit):
     def loss(w, x):
         w = jax.sharding.reshard(w, jax.P(reduced={"a"})).astype("bfloat16")
@@ -255,6 +256,7 @@ def test_a_cast_of_an_unreduced_sum_gets_a_warning(explicit):
             wrap(function)(*explicit)
 
 
+@pytest.mark.sweep
 def test_scaled_casts_and_auto_axes_on_an_explicit_mesh(explicit):
     @functools.partial(jax.sharding.auto_axes, out_sharding=jax.P("a"))
     def inner(w, x):

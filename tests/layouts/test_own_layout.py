@@ -23,6 +23,7 @@ from jaxcast._layouts import files, packing
 from jaxcast.checkpoint import load, save
 
 
+@pytest.mark.sweep
 def test_every_dtype_and_format_comes_back_bit_for_bit(path):
     tensors = {name: np.resize(hard(name, 1000), (7, 143)).T for name in NAMES}
     tensors |= {str(format): quantize(W[:5, :37], format, axis=-1) for format in SHARED}

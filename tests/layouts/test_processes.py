@@ -18,6 +18,7 @@ from jaxcast.checkpoint import load, save
 CT = "compressed-tensors"
 
 
+@pytest.mark.sweep
 def test_two_processes(tmp_path):
     rng = np.random.default_rng(0)
 

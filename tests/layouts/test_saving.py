@@ -48,6 +48,7 @@ def test_a_failed_save_leaves_the_earlier_file(path, tensors, words):
     assert list(load(path)) == ["earlier"] and list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.sweep
 def test_other_mistakes_in_saving(path):
     with pytest.raises(ValueError, match=r"its \.mT"):
         quantization_config({"m.weight": quantize(W.T, "mxfp4", axis=0)})
@@ -85,6 +86,7 @@ jaxcast.checkpoint.save(sys.argv[1], {"w": numpy.ones(4)})
 """
 
 
+@pytest.mark.sweep
 def test_a_killed_save_is_cleared_away(path):
     assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == -signal.SIGTERM
     assert [it.name[:8] for it in path.parent.iterdir()] == [".saving-"]

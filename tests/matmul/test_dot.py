@@ -302,6 +302,7 @@ def test_flax_nnx(nnx):
     assert_close([layer(x)], [want[0][0]])
 
 
+@pytest.mark.sweep
 def test_round_gradient():
     x, g, noisy = normal(3, 40), normal(3, 40, seed=1), {"rounding": "stochastic"}
 

@@ -58,6 +58,7 @@ def test_narrow_products_equal_the_plain_ones(name, types, is_partitioned, as_on
     assert_close(jitted_products(dot, x, w, g), modelled(RECIPES[name], x, w, g))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("formats", "dtypes", "common"),
     [
@@ -94,6 +95,7 @@ def test_a_block_scaled_product_lowers_for_cuda_with_no_gpu():
     assert "dot_general" in lowered_for_cuda(dot, *operands(2, 32, 4, ())[:2])
 
 
+@pytest.mark.sweep
 def test_int8_sums_that_int32_cannot_hold(as_on_a_gpu):
     as_on_a_gpu()
     x = jnp.ones((1, 2**17 + 2**13))
@@ -122,6 +124,7 @@ def test_quantized_weights_with_a_scale_for_each_output(recipe, dtype, as_on_a_g
     assert_close(got[:2], [it[0] for it in want[:2]], 1e-3)
 
 
+@pytest.mark.sweep
 def test_quantized_weights_keep_their_zero_points(as_on_a_gpu):
     as_on_a_gpu()
     x, w, g = operands(12, 8, 6, ())

@@ -58,6 +58,7 @@ def test_three_products(name, recipe, weight):
     assert_close(got, case.modelled(rounder(recipe, weight), *case.arrays()))
 
 
+@pytest.mark.sweep
 def test_a_convolution_is_mixed_along_its_batch():
     case, recipe = CASES["convolution"], dataclasses.replace(BLOCKED, hadamard=True)
     x, w, g = case.arrays()
@@ -95,6 +96,7 @@ def test_quantized_weights(name, weight):
     assert not gradients[weight].scale.any()
 
 
+@pytest.mark.sweep
 def test_padding_sets_no_scale_beside_quantized_weights():
     case, recipe = CASES["ragged"], Recipe(*[ScaledFormat(E4M3, scale="float8_e8m0fnu")] * 3)
     x, w, g = case.arrays()
@@ -113,6 +115,7 @@ def test_each_of_a_batch_of_ragged_dots_has_its_own_padding():
     np.testing.assert_array_equal(got[..., 0], [[8, 8, 0, 0], [8, 8, 8, 0]])
 
 
+@pytest.mark.sweep
 def test_a_ragged_dot_that_contracts_its_ragged_axis():
     ragged = CASES["ragged"]
     x, w, g = ragged.arrays()

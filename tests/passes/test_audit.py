@@ -46,6 +46,7 @@ def counted_loop(x):
     return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + narrow(x)), (0, x))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("function", "runs"),
     [
@@ -262,6 +263,7 @@ def test_scope_direction_and_size():
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("values", "target", "rescale"),
     [
@@ -310,6 +312,7 @@ def late_overflow(x):
     return lax.scan(step, x, length=3)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_first_nonfinite_after_a_constant_overflows():
     result, report = audit(masked_softmax)(jnp.ones(3, "float16"), jnp.zeros(3, bool))

@@ -43,6 +43,7 @@ def check(function):
     return result, report
 
 
+@pytest.mark.sweep
 def test_each_layer_of_a_scan_is_told_apart():
     result, report = check(model)
     np.testing.assert_allclose(result, jax.jit(model)(PARAMS, X), 1e-5)
@@ -57,6 +58,7 @@ def test_shards_are_added_up():
     check(jax.shard_map(model, mesh=cpu_mesh(), **specs))
 
 
+@pytest.mark.sweep
 def test_nested_scans_loops_and_branches():
     def function(w, x):
         grid = lax.map(lambda ws: lax.map(lambda w: x @ w, ws), jnp.stack([w, w]))
@@ -83,6 +85,7 @@ def test_a_result_that_is_not_finite_comes_first():
     assert np.isnan(worst.error) and worst.amax == 1
 
 
+@pytest.mark.sweep
 def test_a_recipe_that_needs_a_key_only_for_gradients():
     (entry,) = audit_products(lambda w, x: x @ w, "nvfp4")(PARAMS["head"], X)[1]
     assert 0.02 < entry.error < 0.5

@@ -170,6 +170,7 @@ def test_a_result_that_is_nan_anyway_is_not_called_accurate():
     assert "not finite in float64 either" in str(report) and "ordinary" not in str(report)
 
 
+@pytest.mark.sweep
 def test_constants_and_random_numbers_are_the_same():
     def function(key):
         return jax.random.normal(key, (64,)) * 2, jnp.ones(1) * 0.1
@@ -192,6 +193,7 @@ def test_loops_branches_and_calls():
     assert report[0].error == report.error and "1 + it[0] > 1" in report[0].text
 
 
+@pytest.mark.sweep
 def test_frexp_and_an_iterative_solve_hide_nothing():
     def function(x):
         solution = jax.scipy.sparse.linalg.cg(lambda it: 3 * it, x)[0]
@@ -354,6 +356,7 @@ def test_the_text_of_a_line_stays_text():
     assert str(pickle.loads(pickle.dumps(report))) == str(report) == str(report[:1])
 
 
+@pytest.mark.sweep
 def test_it_compiles_two_programs_and_then_none(caplog):
     scope = {}
     exec("def function(x):\n" + "    x = x * 1.01 + 1\n" * 30 + "    return x", scope)
@@ -366,6 +369,7 @@ def test_it_compiles_two_programs_and_then_none(caplog):
     assert "10 more entries" in str(reports[0])
 
 
+@pytest.mark.sweep
 def test_a_function_s_constants_are_freed():
     constant = jnp.arange(3.0)
     audit_rounding(lambda x, constant=constant: x + constant)(SMALL)
@@ -401,6 +405,7 @@ def test_bad_calls():
         audit_rounding(jnp.sin, "float17")
 
 
+@pytest.mark.sweep
 def test_a_gaussian_process():
     function, scales = jax.value_and_grad(gaussian_process), np.float32([1, 0.3])
     (value, gradient), report = audit_rounding(function)(scales, POINTS)

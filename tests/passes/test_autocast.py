@@ -95,6 +95,7 @@ def test_higher_derivatives_are_narrow(directions):
     assert_close(*jax.jit(lambda w: (got(w), want(w)))(w), 1e-4)
 
 
+@pytest.mark.sweep
 def test_a_gradient_penalty():
     w, edited = PARAMS["layers"][0], functools.partial(one_layer, edit=by_hand)
     penalty = lambda f: jax.jit(jax.grad(lambda w: (jax.grad(f, 1)(w, X) ** 2).sum()))(w)  # noqa: E731
@@ -173,6 +174,7 @@ def test_float16_needs_no_loss_scale():
         assert_close(jax.tree.map(lambda g, s=scale: g / s, gradient(scale)), unit, 0)
 
 
+@pytest.mark.sweep
 def test_float16_takes_activations_past_its_range():
     def feed_forward(w, x):
         return jnp.square((jax.nn.relu(x @ w[0]) * 1e5) @ w[1] / 1e5).mean()
@@ -400,6 +402,7 @@ def test_a_loop_with_nothing_to_narrow_stores_what_it_did():
     assert stored_by_loops(autocast(function), *arguments) == stored_by_loops(function, *arguments)
 
 
+@pytest.mark.sweep
 def test_effects_in_a_loop_happen_once():
     calls = []
 
@@ -447,6 +450,7 @@ def test_a_rule_does_as_its_function_does(custom, after, dtype):
     assert operand_dtypes(jax.grad(function), w).count("bfloat16") == 3 or dtype == "bfloat16"
 
 
+@pytest.mark.sweep
 def test_a_rule_that_multiplies_tangents_in_a_loop():
     def loss(layers, edit=as_written):
         dot = edit(jnp.matmul)

@@ -59,6 +59,7 @@ def test_the_first_sweep_is_gptq_and_each_later_one_does_better():
     assert first > second >= third
 
 
+@pytest.mark.sweep
 def test_it_beats_plain_gptq_on_inputs_that_it_has_not_seen():
     q, _ = quantize_weights(linear, W, [X], ScaledFormat("int4", 32))
     gram = X.T @ X

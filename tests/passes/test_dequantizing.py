@@ -97,6 +97,7 @@ def test_weights_stay_narrow(format, widened):
     assert widened == []
 
 
+@pytest.mark.sweep
 def test_anything_else_dequantizes_at_that_place(widened):
     def function(w, x):
         either = lax.cond(x[0, 0] > 0, lambda: w[0], lambda: x.T @ x)
@@ -154,6 +155,7 @@ def test_a_loop_that_looks_up_rows_does_not_widen_the_table(format):
     assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10
 
 
+@pytest.mark.sweep
 def test_casts_and_autocast(widened):
     def function(w, x):
         return x.astype("bfloat16") @ w[0].astype("bfloat16").T
@@ -211,6 +213,7 @@ def test_a_broadcast_or_a_reshape_that_transposes(widened):
     assert widened == []
 
 
+@pytest.mark.sweep
 def test_a_weight_that_is_returned_untouched_stays_quantized():
     split = jax.P(None, "a")
     mapped = functools.partial(jax.shard_map, lambda w: w, mesh=cpu_mesh(), out_specs=split)
@@ -287,6 +290,7 @@ def test_sharded(axis_type, widened):
     assert widened == []
 
 
+@pytest.mark.sweep
 def test_an_explicitly_sharded_embedding_widens_only_its_rows(widened):
     def function(table, tokens):
         rows = [table.at[tokens].get(out_sharding=spec) for spec in (jax.P("a"), jax.P())]
@@ -298,6 +302,7 @@ def test_an_explicitly_sharded_embedding_widens_only_its_rows(widened):
     assert set(widened) == {(2, 32)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("spec", [jax.P(None, "b"), jax.P("a", "b")], ids=str)
 def test_lookups_in_a_table_on_an_explicit_mesh(spec, widened):
     def function(table, tokens):
@@ -326,6 +331,7 @@ def test_moves_across_an_explicitly_sharded_axis():
             assert jax.make_jaxpr(dequantizing(function))(w, 1).out_avals == want
 
 
+@pytest.mark.sweep
 def test_a_weight_is_resharded_narrow(widened):
     def function(x, w):
         return lax.scan(lambda x, w: (layer(x, jax.sharding.reshard(w, jax.P())), None), x, w)[
@@ -389,6 +395,7 @@ def test_6_bit_weights_that_a_jit_closes_over():
     np.testing.assert_allclose(jax.jit(lambda x: function(w, x))(X), want, atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_export_of_host_arrays_stacked_under_vmap():
     w = jax.device_get(jax.vmap(lambda w: quantize(w, "nvfp4"))(normal(4, 32, 32) / 6))
 
@@ -410,6 +417,7 @@ def test_autocast_leaves_its_products():
     assert operands == {("bfloat16", (3, 32)), ("bfloat16", (32, 3))}
 
 
+@pytest.mark.sweep
 def test_flax_linen(widened):
     nn = pytest.importorskip("flax.linen")
 

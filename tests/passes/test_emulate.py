@@ -276,6 +276,7 @@ def test_bad_arguments(format, options, error, message):
         emulate(jnp.sin, format, **options)
 
 
+@pytest.mark.sweep
 def test_a_gaussian_process():
     """Its matrix is no longer positive definite in float16."""
     function, scales = jax.value_and_grad(gaussian_process), np.float32([1, 0.3])

@@ -85,6 +85,7 @@ def test_without_calibration_the_values_are_quantize_s_and_nothing_runs():
     assert (entry.format, entry.bits, entry.amax, entry.error) == (INT4, 4.625, None, None)
 
 
+@pytest.mark.sweep
 def test_weights_with_one_input_share_a_tensor_scale_in_each_layer():
     def layer(x, w):
         gate, up = (x.astype(jnp.bfloat16) @ w[name] for name in ("gate", "up"))
@@ -185,6 +186,7 @@ def test_a_weight_that_goes_out_of_sight_gets_a_warning():
         nearest(fn, [W, W], X)
 
 
+@pytest.mark.sweep
 def test_batches_of_any_shape_from_a_loader_that_uses_its_buffer_again():
     def fn(w, batch):
         return (batch["x"] * batch["factor"]) @ w

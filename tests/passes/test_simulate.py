@@ -54,6 +54,7 @@ def test_einsum_tied_embeddings_and_stacked_layers():
     assert len(warned) == 1
 
 
+@pytest.mark.sweep
 def test_a_weight_on_the_left():
     edited = lambda w, x: jnp.moveaxis(DOT(x, w, (((1,), (1,)), ((), ()))), 0, 2)  # noqa: E731
     assert_equivalent(
@@ -61,6 +62,7 @@ def test_a_weight_on_the_left():
     )
 
 
+@pytest.mark.sweep
 def test_flax_linen():
     nn = pytest.importorskip("flax.linen")
 
@@ -105,6 +107,7 @@ def test_inside_harden_and_around_it():
         np.testing.assert_array_equal(jax.vmap(both, (None, 0))(w, X[None])[0], want)
 
 
+@pytest.mark.sweep
 def test_each_product_iteration_and_shard_has_its_own_bits():
     recipe = Recipe(None, None, "int8", stochastic_gradients=True)
 

@@ -72,6 +72,7 @@ def test_the_log_of_simulate(log):
     assert outcomes(log()[1:]) == [no_weight, no_weight, "left, since it was not picked"]
 
 
+@pytest.mark.sweep
 def test_the_log_of_audit_products(log):
     jaxcast.audit_products(model, "int8")(PARAMS, X)
     assert all(line.startswith("audit_products: ") for line in log())

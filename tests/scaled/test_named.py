@@ -108,6 +108,7 @@ def test_float64(format, x64):
     check(awkward_blocks("float64"), format, scale_rounding="up", rounding="to_odd")
 
 
+@pytest.mark.sweep
 def test_nvfp4_dequantizes_exactly_to_float64(x64):
     q, values = check(normal(4, 32), "nvfp4")
     assert_same(dequantize(q, "float64"), values)
@@ -193,6 +194,7 @@ def test_fake_quantize_has_derivative_one(format):
     assert_same(jax.jvp(jax.grad(lambda x: (fake(x) ** 2).sum()), [x], [x])[1], 2 * x)
 
 
+@pytest.mark.sweep
 def test_derivatives_of_the_stored_form():
     x = normal(32)
     through = jax.grad(lambda x: (dequantize(quantize(x, "nvfp4")) * x).sum())(x)
@@ -202,6 +204,7 @@ def test_derivatives_of_the_stored_form():
     np.testing.assert_allclose(gradient.tensor_scale, dequantize(q).sum() / q.tensor_scale, 1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize("length", [128, 70])

@@ -21,6 +21,7 @@ from jaxcast import (
 )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("axis", [-1, -2, -3])
 @pytest.mark.parametrize("format", [*COMMON, "nvfp4"], ids=str)
 def test_shape_size_and_transpose(format, axis):

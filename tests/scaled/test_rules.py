@@ -97,12 +97,14 @@ def test_given_scales_meet_any_value(seed):
         check(x, format, given=(scale, *rest), **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", COMMON, ids=str)
 def test_common_formats(format):
     for x in (normal(6, 20), normal(6, 20, scale=1e-39), normal(6, 20).astype("bfloat16")):
         check(x, format)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", [ROWS, ScaledFormat("uint8", 40, zero_point=True)], ids=str)
 def test_long_columns(format):
     """A CPU reduces them in bands. Each row, the last few too, has the peak of one column."""

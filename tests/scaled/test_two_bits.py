@@ -49,6 +49,7 @@ def test_gathered(whole, spec, axis_type):
     assert_same(got, astype(whole.data, "int2"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", [FORMAT, ScaledFormat("int4", 32), "mxfp4", "nvfp4"], ids=str)
 def test_rows_of_a_sharded_table(format):
     whole = jax.device_get(quantize(X, format))

@@ -54,6 +54,7 @@ def test_warns_if_it_narrows_nothing(inner, options):
     jax.eval_shape(low_precision(optax.sgd(1), key=KEY, **options).init, PARAMS)
 
 
+@pytest.mark.sweep
 def test_hyperparameters_counts_and_masked_leaves_stay():
     optimizer = low_precision(OPTIMIZERS["inject"], key=KEY, state="bfloat16")
     state = stepper(optimizer)((PARAMS, optimizer.init(PARAMS)))[0][1].inner
@@ -66,6 +67,7 @@ def test_hyperparameters_counts_and_masked_leaves_stay():
     np.testing.assert_allclose(dequantize(mu), PARAMS["w"].astype("f4") / 10, atol=0.04)
 
 
+@pytest.mark.sweep
 def test_flax_train_state():
     train_state = pytest.importorskip("flax.training.train_state")
     optimizer = low_precision(optax.adam(1e-3), key=KEY, state=MX)
@@ -92,6 +94,7 @@ def test_flax_nnx_optimizer(state, nnx):
     assert losses[-1] < losses[0] / 10 and layer.kernel.dtype == "bfloat16"
 
 
+@pytest.mark.sweep
 def test_an_audit_shows_only_the_casts_that_are_stored():
     optimizer, w = low_precision(optax.adam(1), key=KEY, state=MX), PARAMS["bias"]
     state = jax.jit(optimizer.init)(w)
@@ -103,6 +106,7 @@ def test_an_audit_shows_only_the_casts_that_are_stored():
     assert "bool" not in rounded
 
 
+@pytest.mark.sweep
 def test_a_step_exports_with_symbolic_shapes():
     optimizer = low_precision(optax.adam(2**-7, b1=0.5, b2=0.5), key=KEY, state=MX)
     step = jax.jit(lambda w: stepper(optimizer)((w, optimizer.init(w)))[0])
@@ -111,6 +115,7 @@ def test_a_step_exports_with_symbolic_shapes():
     jax.tree.map(assert_same, jax.export.export(step)(shape).call(w), step(w))
 
 
+@pytest.mark.sweep
 def test_equinox_model():
     eqx = pytest.importorskip("equinox")
     model = tree.astype(

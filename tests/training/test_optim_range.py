@@ -10,6 +10,7 @@ from optim_cases import KEY, run
 from jaxcast.optim import low_precision
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
 def test_adam_moves_as_in_float32(dtype):
     """Each row of the matrix has gradients of its own size. So has the scalar."""
