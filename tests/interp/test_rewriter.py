@@ -216,6 +216,13 @@ def test_a_gradient_s_recomputation_stays_apart():
     assert "optimization_barrier" in jax.jit(gradient).lower(BIG).as_text()
 
 
+def test_a_large_closed_over_weight_is_kept_from_the_constant_folder():
+    w, x = jnp.full((512, 256), 0.5), jnp.ones((1, 512))
+    function = jax.jit(autocast(lambda x: x @ w, "float16"))
+    assert "optimization_barrier" in str(function.trace(x).jaxpr)
+    assert (function(x) == 256).all()
+
+
 def test_64_bit_types_that_the_function_turns_on():
     def function(x):
         with jax.enable_x64(True):
