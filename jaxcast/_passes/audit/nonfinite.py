@@ -121,6 +121,7 @@ class Finder(Pass):
                 inherited = jnp.minimum(inherited, state.hidden)
             before = _worst([level for level, _ in sources])
             after = _level(result)
+            inherited = jnp.minimum(inherited, _blameless(after))
             blame = jnp.where(after > before, jnp.minimum(inherited, own), inherited)
             return _Blamed(result, _typed_like(result, jnp.where(after > 0, blame, _NOBODY)))
 
@@ -170,7 +171,13 @@ def _blamed_on(blame: int, value: Any) -> Any:
     if isinstance(value, _Blamed) or not _can_carry_blame(jax.typeof(value)):
         return value
     value = jnp.asarray(value)
-    return _Blamed(value, jnp.where(_level(value) > 0, np.int32(blame), _NOBODY))
+    level = _level(value)
+    return _Blamed(value, jnp.where(level > 0, np.int32(blame), _blameless(level)))
+
+
+def _blameless(level: Array) -> Array:
+    """Sharded as its array is. A `where` between two numbers may not be."""
+    return lax.full_like(level, _NOBODY, np.int32)
 
 
 def _least(blames: Sequence[Any]) -> Any:
