@@ -28,7 +28,7 @@ def ordinary(x: Any) -> Array:
     aval = jax.typeof(x)
     spec, manual = aval.sharding.spec, aval.manual_axis_type
     if spec.reduced or spec.unreduced:
-        bare = spec.update(reduced=frozenset(), unreduced=frozenset())
+        bare = jax.P(*spec.partitions)
         x = jax.sharding.reshard(x, aval.sharding.update(spec=bare))
     if manual.reduced:
         x = lax.pcast(x, tuple(manual.reduced), to="varying")

@@ -42,7 +42,7 @@ def auto_axes(function: Callable[..., Array], axes: Any, out_sharding: Any) -> C
     spec = getattr(out_sharding, "spec", out_sharding)
     if _compat.AUTO_AXES_GIVES_TERMS or not spec.unreduced:
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_sharding)
-    summed = spec.update(unreduced=frozenset())
+    summed = jax.P(*spec.partitions, reduced=spec.reduced)
     if spec is not out_sharding:
         summed = out_sharding.update(spec=summed)
     automatic = jax.sharding.auto_axes(function, axes=axes, out_sharding=summed)

@@ -263,6 +263,15 @@ def test_a_cast_of_an_unreduced_sum_gets_a_warning(explicit):
             wrap(function)(*explicit)
 
 
+def test_an_unreduced_result_is_audited(explicit):
+    def function(_, x):
+        return jnp.einsum("bi,bj->ij", x, x, out_sharding=jax.P(unreduced={"a"}))
+
+    w, x = explicit
+    assert audit(function)(w, x)[1].first_nonfinite is None
+    assert audit(function)(w, x * 1e30)[1].first_nonfinite is not None
+
+
 @pytest.mark.sweep
 def test_scaled_casts_and_auto_axes_on_an_explicit_mesh(explicit):
     @functools.partial(jax.sharding.auto_axes, out_sharding=jax.P("a"))
