@@ -140,6 +140,8 @@ class Widening(Pass):
         rounded = on_each_part(functools.partial(_rounded_to_dtype, aval.dtype), x)
         if node in self._emulated and self._arithmetic and not self._arithmetic.is_tf32:
             rounded = on_each_part(self._arithmetic.rounded, rounded)
+            # Fused into one long chain, these roundings can take XLA's CPU compiler for ever.
+            return lax.optimization_barrier(lax.select(flag, rounded, x))
         return lax.select(flag, rounded, x)
 
 
