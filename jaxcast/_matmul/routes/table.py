@@ -37,10 +37,10 @@ _FEW, _ANY = 8, None
 #: A product takes the first route that fits it.
 ROUTES = (
     ProductRoute(block_scaled.multiply, object, _CUDA, _ANY, block_scaled.suits),
+    ProductRoute(kernel.multiply, Frozen, _CPU, _ANY, kernel.suits),
     ProductRoute(widened.as_a_factor, Frozen, _ALL, _ANY, lambda task: not task.product.is_dot),
     ProductRoute(by_channel.scales_before, Frozen, _NOT_CPU, _ANY, by_channel.suits_a_cotangent),
     ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.suits_narrow_rows),
-    ProductRoute(kernel.multiply, Frozen, _CPU, _FEW, kernel.suits),
     ProductRoute(in_sum.multiply, Frozen, _ALL, _FEW),
     ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.scales_can_wait),
     ProductRoute(widened.multiply, Frozen, _ALL),

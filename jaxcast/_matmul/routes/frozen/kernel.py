@@ -103,6 +103,11 @@ def _call(task: Task) -> KernelCall | None:
 
 def suits(task: Task) -> bool:
     """It decodes to float32, with no other rounding, and the compiler cannot split it."""
+    rows, layer = task.row_count, task.second.layer
+    if not (task.product.is_dot and isinstance(rows, int) and 0 < rows <= 8):
+        return False
+    if layer is not None and layer.ndim > 0:
+        return False
     if task.product.sum_dtype != np.float32 or task.second.roundings or task.target.is_partitioned:
         return False
     return _call(task) is not None and choice.has_product_kernel(task.target.platform)
