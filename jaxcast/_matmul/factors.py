@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax import Array, lax
 from jaxcast._bits import lanes
 from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import format_of
+from jaxcast._matmul.operations import Shape
 from jaxcast._matmul.rounding import Rounder
 from jaxcast._scaled.quantize import with_derivative_of
 from jaxcast._scaled.quantized import Quantized
@@ -43,15 +45,40 @@ class Factor(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Frozen:
-    """`Quantized` weights, which are used as they are stored and have no gradient."""
+    """`Quantized` weights, which are used as they are stored and have no gradient.
+
+    With no `layer`, the weights are `stack`. Otherwise they are entries of it, such as a scan's
+    layer or each token's experts, which a route reads in place:
+
+        stack.reshape(-1, *stack.shape[indexed:])[layer]
+
+    So the axes of `layer` lead, and a product numbers the axes of `shape`.
+    """
 
     stack: Quantized
-    #: If this is not None, the weights are `stack[layer]`. The CPU's kernel reads that in place.
+    #: None, or int32 of any rank, within range. It counts entries in row-major order.
     layer: Array | None = None
     #: The dtypes that their values must be rounded to, in turn. With none, they may stay exact.
     roundings: tuple[np.dtype[Any], ...] = dataclasses.field(default=(), metadata={"static": True})
+    #: How many leading axes of `stack` a `layer` indexes. No block spans two entries, but one
+    #: scale for a whole array, or a tensor scale, may.
+    indexed: int = dataclasses.field(default=1, metadata={"static": True})
+
+    @property
+    def index_shape(self) -> Shape:
+        return () if self.layer is None else self.layer.shape
+
+    @property
+    def entry_shape(self) -> Shape:
+        return self.stack.shape if self.layer is None else self.stack.shape[self.indexed :]
+
+    @property
+    def shape(self) -> Shape:
+        """That of the weights."""
+        return (*self.index_shape, *self.entry_shape)
 
     def weights(self) -> Quantized:
+        """A narrow copy, unless XLA fuses it with what reads it."""
         if self.layer is None:
             return self.stack
 
@@ -62,7 +89,20 @@ class Frozen:
             # The barrier stops XLA from making a copy of those before the loop.
             part, layer = lax.optimization_barrier((part, self.layer))
             format = format_of(part.dtype)
-            codes = lax.dynamic_index_in_dim(lanes.load(part, format), layer, keepdims=False)
-            return lanes.store(codes, format)
+            index = _unravelled(layer, self.stack.shape[: self.indexed])[: part.ndim]
+            return lanes.store(_entries(lanes.load(part, format), index), format)
 
         return jax.tree.map(taken, self.stack)
+
+
+def _unravelled(flat: Array, lengths: Shape) -> list[Array]:
+    """An index for each axis. To merge the axes instead would move them, if one is sharded."""
+    index: list[Array] = []
+    for length in reversed(lengths[1:]):
+        index.insert(0, lax.rem(flat, np.int32(length)))
+        flat = lax.div(flat, np.int32(length))
+    return [flat, *index]
+
+
+def _entries(x: Array, index: Sequence[Array]) -> Array:
+    return x.at[tuple(index)].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -35,7 +35,9 @@ def forward_product(
 def _stand_in(frozen: Frozen) -> Array:
     """An array with the type of the weights' values."""
     data = frozen.stack.data
-    return (data if frozen.layer is None else data[frozen.layer]).astype(frozen.stack.dtype)
+    return (data if frozen.layer is None else data[(frozen.layer,) * frozen.indexed]).astype(
+        frozen.stack.dtype
+    )
 
 
 def left_to_the_compiler(function: Callable[..., Array], sharding: Any) -> Callable[..., Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,8 +21,8 @@ from jaxcast._scaled.quantized import Quantized, blocks_in
 
 
 def _has_one_scale_along(frozen: Frozen, axes: Sequence[int]) -> bool:
-    q, format = frozen.stack, parse_scaled(frozen.stack.format)
-    counts = blocks_in(q).counts(q.shape)[0 if frozen.layer is None else 1 :]
+    q, format = jax.eval_shape(Frozen.weights, frozen), parse_scaled(frozen.stack.format)
+    counts = blocks_in(q).counts(q.shape)
     is_plain = not (frozen.roundings or format.zero_point or format.tensor_scale)
     return is_plain and is_moderate(format) and all(counts[axis] == 1 for axis in axes)
 

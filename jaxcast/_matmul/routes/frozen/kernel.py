@@ -106,7 +106,7 @@ def suits(task: Task) -> bool:
     rows, layer = task.row_count, task.second.layer
     if not (task.product.is_dot and isinstance(rows, int) and 0 < rows <= 8):
         return False
-    if layer is not None and layer.ndim > 0:
+    if layer is not None and (layer.ndim > 0 or task.second.indexed > 1):
         return False
     if task.product.sum_dtype != np.float32 or task.second.roundings or task.target.is_partitioned:
         return False
