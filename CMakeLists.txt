@@ -18,6 +18,14 @@ include(csrc/kernels.cmake)
 
 add_kernels(cpu csrc/cpu/handler.cc)
 
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ cstddef JAXCAST_X86)
+check_cxx_symbol_exists(__aarch64__ cstddef JAXCAST_ARM)
+if(JAXCAST_ARM)
+  # Otherwise a * b + c is rounded once or twice, as the compiler likes, in the portable set too.
+  add_compile_options(-ffp-contract=off)
+endif()
+
 # Compiles the CPU's kernels for one instruction set, with these options.
 function(add_instruction_set name)
   add_library(${name} OBJECT
@@ -32,8 +40,6 @@ endfunction()
 
 # The linker keeps the first copy of an inline function, so the least demanding set comes first.
 add_instruction_set(portable)
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ cstddef JAXCAST_X86)
 if(JAXCAST_X86)
   target_compile_definitions(jaxcast_cpu PRIVATE JAXCAST_HAS_AVX2)
   add_instruction_set(avx2 -DJAXCAST_AVX2 -mavx2 -mfma -mf16c)
@@ -41,6 +47,10 @@ endif()
 if(JAXCAST_X86 AND JAXCAST_AVX512)
   target_compile_definitions(jaxcast_cpu PRIVATE JAXCAST_HAS_AVX512)
   add_instruction_set(avx512 -DJAXCAST_AVX512 -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+if(JAXCAST_ARM)
+  target_compile_definitions(jaxcast_cpu PRIVATE JAXCAST_HAS_NEON)
+  add_instruction_set(neon -DJAXCAST_NEON -march=armv8.2-a+dotprod)
 endif()
 install(TARGETS jaxcast_cpu LIBRARY DESTINATION jaxcast/_lib)
 

@@ -11,7 +11,7 @@ PIP ?= $(BIN)/python -m pip
 INSTALL = $(PIP) install --quiet --no-compile --constraint locks/$(LOCK).txt
 
 .PHONY: demo test lint test-exhaustive test-gpu bench bench-model bench-h100 notebooks locks
-.PHONY: train generate quantize test-sweeps test-versions test-peers test-h100 rehearse-gpu
+.PHONY: train generate quantize test-sweeps test-versions test-peers test-h100 test-arm rehearse-gpu
 .PHONY: gpu-casts gpu-bandwidth gpu-products gpu-passes gpu-scaled gpu-rest
 .PRECIOUS: $(VENV)/.group-%
 
@@ -43,6 +43,20 @@ test-on-%:
 
 test-peers: $(VENV)/.group-peers $(VENV)/.group-vllm $(VENV)/.package
 	$(BIN)/pytest -q -W ignore tests/peers $(ARGS)
+
+# Needs CMake, qemu-user and a cross-compiler. The kernels run as CMake builds them, then sanitized.
+ARM_COMPILER ?= aarch64-linux-gnu-g++
+ARM_FOLDER := $(abspath $(VENV))/arm
+ARM_TESTS = ARM_CXX=$(ARM_COMPILER) $(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m "" $(ARGS) \
+	tests/backends/test_simulated_*.py
+
+test-arm: $(VENV)/.group-test $(VENV)/.package
+	cmake -S . -B $(ARM_FOLDER) -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=$(ARM_COMPILER) -DCMAKE_BUILD_TYPE=Release -DJAXCAST_CUDA=OFF \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python
+	cmake --build $(ARM_FOLDER)
+	ARM_BUILD=$(ARM_FOLDER) $(ARM_TESTS) tests/backends/test_arm.py
+	$(ARM_TESTS)
 
 lint: $(VENV)/.group-test $(VENV)/.package
 	$(BIN)/ruff check .

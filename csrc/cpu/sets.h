@@ -3,6 +3,10 @@
 
 #include <functional>
 
+#if defined(JAXCAST_HAS_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "core/buffer_cast.h"
 
 namespace jaxcast::cpu {
@@ -58,6 +62,7 @@ class Threads {
 JAXCAST_DECLARE_KERNELS(portable)
 JAXCAST_DECLARE_KERNELS(avx2)
 JAXCAST_DECLARE_KERNELS(avx512)
+JAXCAST_DECLARE_KERNELS(neon)
 
 namespace portable {
 // Whether the cast has a loop of its own. That is the same in every set.
@@ -69,6 +74,19 @@ struct InstructionSet {
   decltype(&portable::CastRange) cast_range;
   decltype(&portable::Multiply) multiply;
 };
+
+#ifdef JAXCAST_HAS_NEON
+// Every AArch64 processor has NEON, but the set is compiled with its dot products too.
+inline bool HasDotProducts() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
 
 inline InstructionSet BestInstructionSet() {
 #ifdef JAXCAST_HAS_AVX512
@@ -84,6 +102,9 @@ inline InstructionSet BestInstructionSet() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return {"AVX2", avx2::CastRange, avx2::Multiply};
   }
+#endif
+#ifdef JAXCAST_HAS_NEON
+  if (HasDotProducts()) return {"NEON", neon::CastRange, neon::Multiply};
 #endif
   return {"portable", portable::CastRange, portable::Multiply};
 }

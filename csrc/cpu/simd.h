@@ -1,7 +1,7 @@
 // Vectors, and the few operations on them that differ between instruction sets.
 //
 // Each kernel is written once, on the compiler's vector types, and compiled once for each set.
-// JAXCAST_AVX512 or JAXCAST_AVX2 names the set. With neither, the code is portable.
+// JAXCAST_AVX512, JAXCAST_AVX2 or JAXCAST_NEON names the set. With none, the code is portable.
 #pragma once
 
 #include <array>
@@ -16,6 +16,10 @@
 #include <immintrin.h>
 #define JAXCAST_SET avx2
 #define JAXCAST_VECTOR_BYTES 32
+#elif defined(JAXCAST_NEON)
+#include <arm_neon.h>
+#define JAXCAST_SET neon
+#define JAXCAST_VECTOR_BYTES 16
 #else
 #define JAXCAST_SET portable
 #define JAXCAST_VECTOR_BYTES 16
@@ -73,6 +77,7 @@ Vector Splat(Number number) {
 }
 
 inline F32 ToFloat(I32 x) { return __builtin_convertvector(x, F32); }
+// Each value must fit: x86 and Arm give different results for one that does not.
 inline I32 Truncate(F32 x) { return __builtin_convertvector(x, I32); }
 
 inline float Sum(F32 x) {
@@ -90,6 +95,8 @@ inline float Sum(F32 x) {
 #include "cpu/simd_avx512.h"
 #elif defined(JAXCAST_AVX2)
 #include "cpu/simd_avx2.h"
+#elif defined(JAXCAST_NEON)
+#include "cpu/simd_neon.h"
 #else
 #include "cpu/simd_portable.h"
 #endif

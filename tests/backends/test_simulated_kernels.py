@@ -24,8 +24,12 @@ from jaxcast._selfcheck import samples
 pytestmark = [pytest.mark.sweep, pytest.mark.once, pytest.mark.xdist_group("simulator")]
 
 HERE = Path(__file__).parent
-ENGINES = CUDA, CUDA_BACKWARDS, PORTABLE, AVX2, AVX512 = range(5)
-PTX = 5
+CUDA, CUDA_BACKWARDS, PTX = range(3)
+SETS = list(range(3, 3 + len(sanitized.SETS)))
+# On Arm these tests are about the CPU's kernels, and need no nvcc.
+CUDA_ORDERS = [] if sanitized.IS_ARM else [CUDA, CUDA_BACKWARDS]
+ENGINES = [*CUDA_ORDERS, *SETS]
+needs_cuda = pytest.mark.skipif(not CUDA_ORDERS, reason="the CUDA kernels are simulated on x86-64")
 ONE_OF_EACH_WIDTH = ["int2", "float4_e2m1fn", "float8_e4m3fn", "bfloat16", "float32", "int64"]
 SR = {"rounding": "stochastic"}
 
@@ -41,13 +45,17 @@ class Case(NamedTuple):
     bits: np.ndarray | None = None
 
 
-@pytest.fixture(scope="module")
-def simulator(pytestconfig):
+def cuda_options():
     if not shutil.which("nvcc"):
         pytest.skip("CUDA's headers come with nvcc")
     plan = subprocess.run(["nvcc", "--dryrun", "-c", "none.cu"], capture_output=True, text=True)
     (headers,) = re.findall(r'^#\$ INCLUDES="-I(.*?)"', plan.stderr, re.MULTILINE)
-    options = "-rdynamic", "-isystem", headers
+    return ["-DJAXCAST_SIMULATE_CUDA", "-rdynamic", "-isystem", headers]
+
+
+@pytest.fixture(scope="module")
+def simulator(pytestconfig):
+    options = cuda_options() if CUDA_ORDERS else []
     program = sanitized.program(
         pytestconfig, "simulate.cc", ["casts.cc", "general_cast.cc", "sources.cc"], *options
     )
@@ -131,12 +139,14 @@ def sample(name, size):
 
 @pytest.mark.parametrize("source", NAMES)
 def test_every_pair_and_mode(source, simulate):
-    x, engines = hard(source, limit=301), itertools.cycle([CUDA, CUDA_BACKWARDS])
+    x = hard(source, limit=301)
+    turns = itertools.cycle([[order, *SETS] for order in CUDA_ORDERS] or [SETS])
     modes = [(t, m) for t in NAMES for m in samples.distinct_modes(FORMATS[source], FORMATS[t])]
     x = np.resize(x, max(x.size, 19))  # whole groups, and a tail
-    simulate([Case(x, t, m, e) for t, m in modes for e in (next(engines), PORTABLE, AVX2, AVX512)])
+    simulate([Case(x, t, m, e) for t, m in modes for e in next(turns)])
 
 
+@needs_cuda
 @pytest.mark.parametrize("source", ["float32", "bfloat16"])
 def test_fast_paths_and_hardware_conversions(source, simulate):
     targets = [name for name in NAMES if FORMATS[name].bits <= 8] + ["float16", "bfloat16"]
@@ -147,7 +157,7 @@ def test_fast_paths_and_hardware_conversions(source, simulate):
     simulate(jobs)
 
 
-@pytest.mark.parametrize("engine", [PORTABLE, AVX2, AVX512])
+@pytest.mark.parametrize("engine", SETS)
 @pytest.mark.parametrize("source", ["float32", "bfloat16", "float16", "int32"])
 def test_the_fast_loops_on_every_hard_input(source, engine, simulate):
     """NaN and infinity take a branch of their own, so they are both set apart and spread about."""
@@ -187,7 +197,7 @@ def test_random_bits_on_each_side_of_a_carry(target, simulate):
     x, bits = np.ones(count * stride, np.float32), np.full(count * stride, 2**31, np.uint32)
     x[::stride] = near
     bits[::stride] = (least_bits_that_round_away(near, target) + distances).clip(0, 2**32 - 1)
-    simulate([Case(x, target, SR, engine, bits=bits) for engine in (PORTABLE, AVX2, AVX512)])
+    simulate([Case(x, target, SR, engine, bits=bits) for engine in SETS])
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -221,6 +231,7 @@ def test_indices_past_32_bits(engine, skipped, simulate):
     simulate(jobs)
 
 
+@needs_cuda
 @pytest.mark.parametrize("source", NAMES)
 def test_ptx_of_every_pair(source, emulate):
     rng, x, jobs = random.Random(source), np.resize(hard(source, limit=2048), 2048), []
@@ -230,6 +241,7 @@ def test_ptx_of_every_pair(source, emulate):
     emulate(jobs)
 
 
+@needs_cuda
 def test_ptx_of_every_kernel(emulate):
     modes = [{}, {"rounding": "nearest_even", "overflow": "saturate"}, SR]
     targets = [*ONE_OF_EACH_WIDTH, "uint2", "int4", "int8", "float8_e5m2", "float8_e3m4", "float16"]

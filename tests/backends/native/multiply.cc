@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/sets.h"
+#include "host.h"
 
 using namespace jaxcast;
 
@@ -27,7 +28,8 @@ struct PretendThreads : cpu::Threads {
 };
 
 int main() {
-  const auto sets = {cpu::portable::Multiply, cpu::avx2::Multiply, cpu::avx512::Multiply};
+  const auto sets = JAXCAST_IN_EACH_SET(Multiply);
+  const FlushingSubnormals flushing;
   for (Header header; fread(&header, sizeof(header), 1, stdin) == 1;) {
     // Each array ends exactly where its elements do, so that the sanitizer sees any overrun.
     std::vector<std::vector<uint8_t>> arrays;

@@ -10,18 +10,23 @@
 #include <cstdlib>
 #include <vector>
 
+#include "cpu/sets.h"
+#include "host.h"
+
+#ifdef JAXCAST_SIMULATE_CUDA
 // As much of CUDA as the kernels use. The headers define __global__ and __device__ as nothing.
 #include <cuda_runtime.h>
 static struct {
   uint32_t x;
 } blockIdx, threadIdx;
 
-#include "cpu/sets.h"
 #include "cuda/kernels.h"
+#endif
 
 using namespace jaxcast;
 
-enum class Engine : uint64_t { kCuda, kCudaBackwards, kPortable, kAvx2, kAvx512, kPtx };
+// Each of the CPU's instruction sets has a number, from kFirstSet on.
+enum Engine : uint64_t { kCuda, kCudaBackwards, kPtx, kFirstSet };
 
 struct Header {
   Cast cast;
@@ -32,6 +37,7 @@ struct Header {
   uint64_t noise_words, row_size;
 };
 
+#ifdef JAXCAST_SIMULATE_CUDA
 struct HostLauncher {
   bool backwards;
   uint64_t most_blocks;  // only the last so many blocks run
@@ -73,6 +79,29 @@ T* DeviceAddress(uint64_t buffer, uint64_t offset) {
   return reinterpret_cast<T*>(((buffer + 1) << 40) + offset);
 }
 
+void RunCuda(const Header& header, BufferCast job) {
+  if (header.engine != kPtx) {
+    HostLauncher launch{header.engine == kCudaBackwards, header.count / cuda::kThreads + 2};
+    cuda::LaunchCast(job, launch);
+    return;
+  }
+  job.in = DeviceAddress<uint8_t>(0, header.in_offset);
+  job.out = DeviceAddress<uint8_t>(1, header.out_offset);
+  if (job.noise.words) job.noise.words = DeviceAddress<uint32_t>(2, 0);
+  PrintingLauncher launch;
+  cuda::LaunchCast(job, launch);
+  printf("\n");
+}
+#else
+void RunCuda(const Header&, BufferCast) { abort(); }
+#endif
+
+void RunOnCpu(const Header& header, const BufferCast& job) {
+  const auto sets = JAXCAST_IN_EACH_SET(CastRange);
+  const FlushingSubnormals flushing;
+  sets.begin()[header.engine - kFirstSet](job, header.skipped, job.count);
+}
+
 // A buffer that ends exactly where its elements do, so that the sanitizer sees any overrun.
 // With skipped elements it is a mapping instead, whose untouched pages cost nothing.
 class Buffer {
@@ -104,30 +133,11 @@ int main() {
     std::vector<uint32_t> words(header.noise_words);
     if (fread(in.given(), 1, in.size(), stdin) != in.size()) return 1;
     if (!words.empty() && fread(words.data(), 4, words.size(), stdin) != words.size()) return 1;
-    memset(out.given(), header.engine == Engine::kCuda ? 0xFF : 0x5A, out.size());
+    memset(out.given(), header.engine == kCuda ? 0xFF : 0x5A, out.size());
 
     const Noise noise{words.empty() ? nullptr : words.data(), header.row_size};
     BufferCast job{header.cast, in.start(), out.start(), header.skipped + header.count, noise};
-    if (header.engine == Engine::kPtx) {
-      job.in = DeviceAddress<uint8_t>(0, header.in_offset);
-      job.out = DeviceAddress<uint8_t>(1, header.out_offset);
-      if (noise.words) job.noise.words = DeviceAddress<uint32_t>(2, 0);
-      PrintingLauncher launch;
-      cuda::LaunchCast(job, launch);
-      printf("\n");
-      continue;
-    }
-    if (header.engine == Engine::kPortable) {
-      cpu::portable::CastRange(job, header.skipped, job.count);
-    } else if (header.engine == Engine::kAvx2) {
-      cpu::avx2::CastRange(job, header.skipped, job.count);
-    } else if (header.engine == Engine::kAvx512) {
-      cpu::avx512::CastRange(job, header.skipped, job.count);
-    } else {
-      HostLauncher launch{header.engine == Engine::kCudaBackwards,
-                          header.count / cuda::kThreads + 2};
-      cuda::LaunchCast(job, launch);
-    }
-    fwrite(out.given(), 1, out.size(), stdout);
+    header.engine < kFirstSet ? RunCuda(header, job) : RunOnCpu(header, job);
+    if (header.engine != kPtx) fwrite(out.given(), 1, out.size(), stdout);
   }
 }
