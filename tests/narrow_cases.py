@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcast import Quantized, ScaledFormat, dot_general
+from jaxcast import Quantized, ScaledFormat, dot_general, reference
 from jaxcast._formats.formats import FORMATS
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._matmul.factors import Frozen
@@ -64,6 +64,14 @@ def values(q, largest=LARGEST):
         steps -= spread(q.zero_point) if format.zero_point else 0
         scale = spread(q.scale) * (np.float64(q.tensor_scale) if format.tensor_scale else 1)
         return np.where(np.isfinite(scale), steps * scale, np.nan).clip(-largest, largest)
+
+
+def rounded_values(q, dtypes):
+    """The values, dequantized to the first of the `dtypes` and cast to the others in turn."""
+    result = values(q, FORMATS[dtypes[0]].max)
+    for dtype in dtypes:
+        result = reference.astype(result, dtype)
+    return result.astype(np.float64)
 
 
 def model_dot(x, weight, numbers):
@@ -133,7 +141,7 @@ KERNEL_FORMATS = [
 ]
 
 
-def _with(q, part, place, value):
+def with_part(q, part, place, value):
     array = np.array(getattr(q, part))
     array[place] = value
     parts = {name: getattr(q, name) for name in ("data", "scale", "tensor_scale", "zero_point")}
@@ -147,31 +155,33 @@ def extreme_cases(summed):
         return drawn(format, (72, 72), summed)
 
     int8, fp8 = base(ScaledFormat("int8", 32)), base(ScaledFormat("float8_e5m2", 32))
-    big_integers = _with(int8, "data", ..., np.int8(100))
+    big_integers = with_part(int8, "data", ..., np.int8(100))
     return {
-        "subnormal scales": (_with(big_integers, "scale", ..., 1e-39), 1e20),
-        "sums beyond float32 until scaled": (_with(int8, "scale", ..., 1e-25), 1e37),
-        "terms below float32 until scaled": (_with(fp8, "scale", ..., 1e25), 1e-36),
-        "weights that saturate": (_with(int8, "scale", (1, 1), 1e38), 1e-20),
-        "a NaN block": (_with(base("nvfp4"), "scale", (2, 3), np.nan), 1),
-        "a NaN power of two": (_with(base("mxfp4"), "scale", (2, 1), np.nan), 1),
-        "an infinite scale": (_with(int8, "scale", (2, 1), np.inf), 1),
-        "a NaN element": (_with(base("mxfp8_e4m3"), "data", (70, 5), np.nan), 1),
+        "subnormal scales": (with_part(big_integers, "scale", ..., 1e-39), 1e20),
+        "sums beyond float32 until scaled": (with_part(int8, "scale", ..., 1e-25), 1e37),
+        "terms below float32 until scaled": (with_part(fp8, "scale", ..., 1e25), 1e-36),
+        "weights that saturate": (with_part(int8, "scale", (1, 1), 1e38), 1e-20),
+        "a NaN block": (with_part(base("nvfp4"), "scale", (2, 3), np.nan), 1),
+        "a NaN power of two": (with_part(base("mxfp4"), "scale", (2, 1), np.nan), 1),
+        "an infinite scale": (with_part(int8, "scale", (2, 1), np.inf), 1),
+        "a NaN element": (with_part(base("mxfp8_e4m3"), "data", (70, 5), np.nan), 1),
         "a lone NaN code": (
-            _with(base(ScaledFormat("float8_e4m3fnuz")), "data", (3, 71), np.nan),
+            with_part(base(ScaledFormat("float8_e4m3fnuz")), "data", (3, 71), np.nan),
             1,
         ),
-        "an infinite element": (_with(fp8, "data", (7, 7), -np.inf), 1e-10),
+        "an infinite element": (with_part(fp8, "data", (7, 7), -np.inf), 1e-10),
         "the least power of two": (
-            _with(_with(base("mxfp4"), "scale", ..., 2.0**-127), "data", ..., 4),
+            with_part(with_part(base("mxfp4"), "scale", ..., 2.0**-127), "data", ..., 4),
             1e20,
         ),
         "blocks of zeros": (
-            _with(_with(base("mxfp4"), "scale", (0, 0), 2.0**-127), "data", np.s_[:32, :32], 0),
+            with_part(
+                with_part(base("mxfp4"), "scale", (0, 0), 2.0**-127), "data", np.s_[:32, :32], 0
+            ),
             1,
         ),
-        "a tiny tensor scale": (_with(base("nvfp4"), "tensor_scale", (), 1e-33), 1e20),
-        "a huge tensor scale": (_with(base("nvfp4"), "tensor_scale", (), 1e38), 1e-20),
+        "a tiny tensor scale": (with_part(base("nvfp4"), "tensor_scale", (), 1e-33), 1e20),
+        "a huge tensor scale": (with_part(base("nvfp4"), "tensor_scale", (), 1e38), 1e-20),
     }
 
 
