@@ -29,7 +29,8 @@ endif()
 # Compiles the CPU's kernels for one instruction set, with these options.
 function(add_instruction_set name)
   add_library(${name} OBJECT
-    csrc/cpu/casts.cc csrc/cpu/general_cast.cc csrc/cpu/products.cc csrc/cpu/sources.cc)
+    csrc/cpu/casts.cc csrc/cpu/general_cast.cc csrc/cpu/sources.cc
+    csrc/cpu/products.cc csrc/cpu/integer_products.cc)
   target_include_directories(${name} PRIVATE csrc)
   # Nothing reads the exception flags. Without this, GCC will not vectorise a `?:` over floats.
   target_compile_options(${name} PRIVATE -fno-trapping-math ${ARGN})

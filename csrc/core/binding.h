@@ -26,7 +26,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxcast::Modes, StructMember<jaxcast::Roun
 // Python checks these two before it registers the handler. Raise the first, here and in
 // jaxcast/_backends/libraries.py, with any change to the operands, the attributes or their enums,
 // but for a new last member, which an older library refuses.
-JAXCAST_EXPORT const int32_t jaxcast_interface = 2;
+JAXCAST_EXPORT const int32_t jaxcast_interface = 3;
 JAXCAST_EXPORT const char* const jaxcast_jaxlib = JAXCAST_JAXLIB;
 
 namespace jaxcast {

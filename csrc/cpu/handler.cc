@@ -12,9 +12,11 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jaxcast::cpu::ProductShape, StructMember<uint64_t>("matrices"),
     StructMember<uint64_t>("height"), StructMember<uint64_t>("width"),
     StructMember<uint64_t>("block_matrices"), StructMember<uint64_t>("block_height"),
-    StructMember<uint64_t>("block_width"), StructMember<uint64_t>("batch"),
-    StructMember<uint64_t>("rows"), StructMember<uint64_t>("sums_width"),
-    StructMember<uint64_t>("has_zero_points"), StructMember<uint64_t>("tensor_scale_matrices"));
+    StructMember<uint64_t>("block_width"), StructMember<uint64_t>("sums_width"),
+    StructMember<uint64_t>("has_zero_points"), StructMember<uint64_t>("tensor_scale_matrices"),
+    StructMember<uint64_t>("batch"), StructMember<uint64_t>("picked_matrices"),
+    StructMember<uint64_t>("rows"), StructMember<uint64_t>("is_ragged"),
+    StructMember<uint64_t>("row_block"), StructMember<uint64_t>("rounding"));
 
 namespace jaxcast::cpu {
 namespace {
@@ -69,9 +71,18 @@ ffi::Error CastOnCpu(ffi::AnyBuffer in, ffi::RemainingArgs rest, ffi::Result<ffi
   return ffi::Error::Success();
 }
 
-// The operands after the first three are the zero points, the tensor scales, and the index of a
-// batch among the weight's matrices: each only if the shape calls for it.
-ffi::Error MultiplyOnCpu(ffi::Buffer<ffi::F32> rows, ffi::AnyBuffer elements, ffi::AnyBuffer scales,
+bool IsSound(const Format& element, const Format& scale, const ProductShape& s) {
+  const bool is_known = IsKnown(element) && element.bits >= 4 && element.bits <= 8 &&
+                        IsKnown(scale) && scale.is_float() && scale.bits >= 8 && scale.bits <= 32;
+  const uint64_t least = std::min(
+      {s.batch, s.rows, s.height, s.width, s.block_matrices, s.block_height, s.block_width});
+  return is_known && least > 0 && s.rounding <= kToFloat32ThenFloat16 &&
+         (s.picked_matrices ? s.picked_matrices : s.batch) <= s.matrices;
+}
+
+// The operands after the first three are the zero points, the tensor scales, the rows' scales, the
+// indices of matrices and the sizes of groups: each only if the shape calls for it.
+ffi::Error MultiplyOnCpu(ffi::AnyBuffer rows, ffi::AnyBuffer elements, ffi::AnyBuffer scales,
                          ffi::RemainingArgs rest, ffi::ResultBuffer<ffi::F32> out, Format element,
                          Format scale, ProductShape shape, ffi::ThreadPool pool) {
   const ProductShape& s = shape;
@@ -79,45 +90,37 @@ ffi::Error MultiplyOnCpu(ffi::Buffer<ffi::F32> rows, ffi::AnyBuffer elements, ff
     return ffi::Error::InvalidArgument(
         "jaxcast: this library does not know the product's formats or shapes; rebuild it");
   };
-  const uint64_t least = std::min(
-      {s.batch, s.rows, s.height, s.width, s.block_matrices, s.block_height, s.block_width});
-  const bool is_known = IsKnown(element) && element.bits >= 4 && element.bits <= 8 &&
-                        IsKnown(scale) && scale.is_float() && scale.bits >= 8 && scale.bits <= 32;
-  if (!is_known || least == 0 || s.rows > kMostRows || s.batch > s.matrices) return invalid();
+  if (!IsSound(element, scale, s)) return invalid();
 
-  bool fits = true;
+  bool fits = rows.element_type() == (s.row_block ? ffi::S8 : ffi::F32) &&
+              out->element_count() == s.rows * s.outputs();
   const auto data = [&](const ffi::AnyBuffer& buffer, uint64_t count) {
     fits = fits && buffer.element_count() == count;
     return static_cast<const uint8_t*>(buffer.untyped_data());
   };
   size_t taken = 0;
-  const auto next = [&](bool is_present, uint64_t count) -> const uint8_t* {
-    if (!is_present) return nullptr;
+  const auto next = [&](uint64_t count) -> const uint8_t* {
+    if (count == 0) return nullptr;
     const auto buffer = rest.get<ffi::AnyBuffer>(taken++);
     fits = fits && buffer.has_value();
     return fits ? data(*buffer, count) : nullptr;
   };
+  const auto shared = [](uint64_t count, uint64_t by) { return by ? DivideUp(count, by) : 0; };
   const uint64_t blocks = DivideUp(s.matrices, s.block_matrices) *
                           DivideUp(s.height, s.block_height) * DivideUp(s.width, s.block_width);
   Product product{element, scale, shape};
+  product.rows = data(rows, s.rows * s.inputs());
   product.elements = data(elements, s.matrices * s.height * s.width);
   product.scales = data(scales, blocks);
-  product.zero_points = next(s.has_zero_points, blocks);
-  product.tensor_scales = next(s.tensor_scale_matrices,
-                               DivideUp(s.matrices, Max<uint64_t>(s.tensor_scale_matrices, 1)));
-  if (const uint8_t* index = next(s.batch < s.matrices, 1)) {
-    // An index out of range is clamped, as it is in a dynamic slice.
-    const int64_t last = s.matrices / s.batch - 1;
-    product.first_matrix =
-        std::clamp<int64_t>(*reinterpret_cast<const int32_t*>(index), 0, last) * s.batch;
-  }
-  product.rows = rows.typed_data();
+  product.zero_points = next(s.has_zero_points ? blocks : 0);
+  product.tensor_scales = next(shared(s.matrices, s.tensor_scale_matrices));
+  product.row_scales = next(s.rows * s.row_scales());
+  const auto* indices = reinterpret_cast<const int32_t*>(next(shared(s.batch, s.picked_matrices)));
+  const auto* sizes = reinterpret_cast<const int32_t*>(next(s.is_ragged ? s.batch : 0));
+  if (!fits) return invalid();
+  product.groups = GroupsOf(s, indices, sizes);
   product.out = out->typed_data();
-  if (!fits || rows.element_count() != s.batch * s.rows * s.inputs() ||
-      out->element_count() != s.batch * s.rows * s.outputs()) {
-    return invalid();
-  }
-  kSet.multiply(product, XlaThreads(pool));
+  kSet.products.Multiply(product, XlaThreads(pool));
   return ffi::Error::Success();
 }
 
@@ -137,7 +140,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxcast_astype, jaxcast::cpu::CastOnCpu,
 JAXCAST_EXPORT XLA_FFI_Error* jaxcast_narrow_dot(XLA_FFI_CallFrame*);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxcast_narrow_dot, jaxcast::cpu::MultiplyOnCpu,
                               xla::ffi::Ffi::Bind()
-                                  .Arg<xla::ffi::Buffer<xla::ffi::F32>>()
+                                  .Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .RemainingArgs()

@@ -13,7 +13,29 @@
 
 namespace jaxcast::cpu::JAXCAST_SET {
 
+// The outputs of a task, for weights stored as [out, in].
 constexpr uint64_t kPanelRows = 64;
+// The inputs of a tile. No reader is prepared for more rows than this.
+constexpr uint64_t kTileDepth = 128;
+
+constexpr Format kFloat32{Kind::kIeee, 32, 23, 127, 0x7F7FFFFF};
+
+// Whether a scale lies outside 2^±kExponent. NaN does not: it reaches the sums by itself.
+template <int kExponent>
+bool IsBeyond(float scale) {
+  const int32_t magnitude = BitCast<int32_t>(scale) & 0x7FFFFFFF;
+  const bool is_tiny = (magnitude > 0) & (magnitude < ((127 - kExponent) << 23));
+  return is_tiny | ((magnitude > ((127 + kExponent) << 23)) & (magnitude <= 0x7F800000));
+}
+
+// The rule of `dequantize`: the exact product, and then that rounded once.
+inline double Scaled(double steps, double scale) {
+  return std::isfinite(scale) ? steps * scale : NAN;
+}
+inline float Saturated(double value) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  return static_cast<float>(std::clamp(value, -kLargest, kLargest));
+}
 
 // Vectors that are not initialised.
 using Scratch = std::unique_ptr<F32[]>;
@@ -51,9 +73,15 @@ struct Region {
 
   double tensor_scale() const {
     const uint64_t sharing = product.shape.tensor_scale_matrices;
-    if (sharing == 0) return 1;
-    const Format float32{Kind::kIeee, 32, 23, 127, 0x7F7FFFFF};
-    return ValueAt(float32, product.tensor_scales, matrix / sharing);
+    return sharing ? ValueAt(kFloat32, product.tensor_scales, matrix / sharing) : 1;
+  }
+
+  __attribute__((noinline)) double ExactValue(uint64_t row, uint64_t column) const {
+    const Product& p = product;
+    const uint64_t block = BlockIndex(row / p.shape.block_height, column / p.shape.block_width);
+    const double zero_point = p.zero_points ? ValueAt(p.element, p.zero_points, block) : 0;
+    return Scaled(ValueAt(p.element, p.elements, ElementIndex(row, column)) - zero_point,
+                  ValueAt(p.scale, p.scales, block) * tensor_scale());
   }
 };
 
@@ -170,7 +198,8 @@ class FastWeights {
   FastWeights(const Region& region, const Decoder& decoder, const Layout& layout)
       : reader{decoder, {layout, region}}, region_(region), row_length_(Layout::RowLength(region)) {
     // Widening writes up to a batch too many, and a zero point may have a neighbour before it.
-    const uint64_t block_rows = (kPanelRows - 1) / region.product.shape.block_height + 2;
+    const uint64_t rows = Min(kTileDepth, region.bottom - region.top);
+    const uint64_t block_rows = (rows - 1) / region.product.shape.block_height + 2;
     const uint64_t floats = block_rows * row_length_ + kBytes + 1;
     scales_ = NewScratch(floats);
     if (kOffsets) zero_points_ = NewScratch(floats);
@@ -184,7 +213,7 @@ class FastWeights {
     last_factor = is_moderate_ ? static_cast<float>(tensor_scale / power) : 0;
   }
 
-  // Fills in `rows` for up to `kPanelRows` rows. Returns false if a scale is too extreme.
+  // Fills in `rows` for up to `kTileDepth` rows. Returns false if a scale is too extreme.
   bool Prepare(uint64_t top, uint64_t bottom, Row* rows) {
     const uint64_t height = region_.product.shape.block_height;
     const uint64_t first = top / height, count = (bottom - 1) / height + 1 - first;
@@ -232,24 +261,17 @@ class FastWeights {
     }
   }
 
-  // NaN is not extreme: it reaches the sums by itself.
-  static bool IsExtreme(float scale) {
-    const int32_t magnitude = BitCast<int32_t>(scale) & 0x7FFFFFFF;
-    const bool is_tiny = (magnitude > 0) & (magnitude < ((127 - 90) << 23));
-    return is_tiny | ((magnitude > ((127 + 90) << 23)) & (magnitude <= 0x7F800000));
-  }
-
   bool ReadScales() {
     bool all_usable = true;
     const Product& p = region_.product;
     ReadBlocks(p.scale, p.scales, Floats(scales_),
                [&](float* scales, uint64_t count, uint64_t first) {
                  int32_t any_extreme = 0;
-                 for (uint64_t i = 0; i < count; ++i) any_extreme |= IsExtreme(scales[i]);
+                 for (uint64_t i = 0; i < count; ++i) any_extreme |= IsBeyond<90>(scales[i]);
                  for (uint64_t i = 0; any_extreme && all_usable && i < count; ++i) {
                    // A block of zeros has the smallest e8m0 scale. It is too common to take the
                    // slow way.
-                   if (IsExtreme(scales[i]))
+                   if (IsBeyond<90>(scales[i]))
                      all_usable = std::fabs(scales[i]) < 1 && IsAllZeros(first + i);
                  }
                  const float factor = factor_;
@@ -296,7 +318,7 @@ class FastWeights {
       return {p.elements + region_.ElementIndex(top, region_.left) / kPerByte,
               p.shape.width / kPerByte};
     }
-    copy_.resize(kPanelRows * stride);
+    copy_.resize((bottom - top) * stride);
     for (uint64_t row = top; row < bottom; ++row) {
       const uint64_t index = region_.ElementIndex(row, region_.left);
       const uint8_t* __restrict in = p.elements + index / kPerByte;
@@ -356,17 +378,8 @@ class ExactWeights {
  private:
   __attribute__((noinline)) static void Dequantize(const Region& region, uint64_t row,
                                                    uint64_t left, F32* values) {
-    constexpr double kLargest = std::numeric_limits<float>::max();
-    const Product& p = region.product;
-    const uint64_t first_block = region.BlockIndex(row / p.shape.block_height, 0);
-    const double tensor_scale = region.tensor_scale();
     for (uint64_t i = 0; i < Min<uint64_t>(kRun * kLanes, region.right - left); ++i) {
-      const uint64_t block = first_block + (left + i) / p.shape.block_width;
-      const double scale = ValueAt(p.scale, p.scales, block) * tensor_scale;
-      const double zero_point = p.zero_points ? ValueAt(p.element, p.zero_points, block) : 0;
-      const double element = ValueAt(p.element, p.elements, region.ElementIndex(row, left + i));
-      const double value = std::isfinite(scale) ? (element - zero_point) * scale : NAN;
-      values[i % kRun][i / kRun] = static_cast<float>(std::clamp(value, -kLargest, kLargest));
+      values[i % kRun][i / kRun] = Saturated(region.ExactValue(row, left + i));
     }
   }
 };

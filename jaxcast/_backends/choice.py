@@ -83,7 +83,7 @@ def native_from(
 
 
 def has_product_kernel(platform: str) -> bool:
-    """Whether products of few rows with narrow weights can take a native kernel."""
+    """Whether products with narrow weights can take a native kernel."""
     if platform != "cpu":
         return False
     libraries.warn_if_broken(libraries.load(platform))

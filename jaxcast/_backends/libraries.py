@@ -19,7 +19,7 @@ PRODUCT_TARGET = "jaxcast_narrow_dot"
 _HANDLERS = {"cpu": (TARGET, PRODUCT_TARGET), "cuda": (TARGET,)}
 _QUERIES = {"cpu": ("jaxcast_instruction_set", "jaxcast_is_fast"), "cuda": ()}
 #: The version of the handlers' operands and attributes. See csrc/core/binding.h.
-INTERFACE = 2
+INTERFACE = 3
 
 PLATFORMS = ("cpu", "cuda")
 

@@ -52,7 +52,7 @@ def _options(config):
     if platform.machine() != "x86_64" or not _processor_has(_AVX2):
         lacks("an x86-64 processor with AVX2")
     avx512 = _AVX512
-    if not _processor_has(_AVX512):
+    if not _processor_has([*_AVX512, "avx512_vnni"]):
         avx512 = _SIMDE
         version = b"#if SIMDE_VERSION < HEDLEY_VERSION_ENCODE(0, 8, 0)\n#error\n#endif\n"
         command = ["g++", "-E", "-xc++", "-", *_SIMDE]

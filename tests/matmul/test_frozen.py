@@ -19,6 +19,7 @@ from narrow_cases import (
     extreme_cases,
     gradient,
     matrix_numbers,
+    rounded_values,
     values,
     weight_for,
 )
@@ -50,8 +51,7 @@ def no_kernel(monkeypatch):
 
 @pytest.fixture(params=["kernel", "no_kernel"])
 def route(request):
-    if request.param != "either":
-        request.getfixturevalue(request.param)
+    request.getfixturevalue(request.param)
     return request.param
 
 
@@ -67,7 +67,7 @@ def check(cases):
 @pytest.mark.parametrize("format", KERNEL_FORMATS, ids=str)
 def test_the_kernel_on_threads(format):
     cases = []
-    for summed, axis, rows in [(0, 0, 1), (0, 1, 3), (1, 1, 8), (1, 0, 1)]:
+    for summed, axis, rows in [(0, 0, 1), (0, 1, 13), (1, 1, 8), (1, 0, 1)]:
         q = weight_for(format, (517, 651), axis)
         cases.append((normal(rows, q.shape[summed]), q, matrix_numbers(summed)))
     assert takes_kernel(dot, *cases[2][:2])
@@ -100,8 +100,7 @@ def test_unit_rows_give_the_bits_of_dequantize(format):
     np.testing.assert_array_equal(got, dequantize(q).T)
 
 
-#: Many rows take the same route with or without the kernel.
-FEW_AND_MANY = [("kernel", 2), ("no_kernel", 2), ("either", 9)]
+FEW_AND_MANY = [("kernel", 2), ("no_kernel", 2), ("no_kernel", 17)]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +125,15 @@ def test_every_route_makes_the_roundings_that_it_is_given(platform, request):
     results = jax.jit(lambda rows, q: [dot(x, q, roundings=dtypes) for x in rows])(rows, q)
     for got, x in zip(results, rows, strict=True):
         np.testing.assert_array_equal(got, x @ want.T)
+
+
+@pytest.mark.usefixtures("kernel")
+@pytest.mark.parametrize("dtypes", [("bfloat16",), ("float32", "float16")], ids=str)
+def test_the_kernel_rounds_weights_to_16_bits(dtypes):
+    q, x = drawn("nvfp4", (5, 16)), np.eye(16, dtype="f4")
+    product = jax.jit(functools.partial(dot, roundings=dtypes))
+    assert takes_kernel(product, x, q)
+    np.testing.assert_array_equal(product(x, q), rounded_values(q, dtypes).T)
 
 
 @pytest.mark.parametrize(("route", "rows"), FEW_AND_MANY, indirect=["route"])
@@ -153,8 +161,9 @@ SHAPES = [
     ((2, 40, 3), (3, 5, 40), 2, (((1,), (2,)), ((2,), (0,))), True),
     ((2, 40), (3, 40, 5), 1, (((1,), (1,)), ((), ())), True),
     ((4, 3, 2, 40), (3, 4, 40, 5), 2, (((3,), (2,)), ((0, 1), (1, 0))), True),
-    ((2, 3, 40), (3, 40, 5), 1, (((1, 2), (0, 1)), ((), ())), False),
-    ((2, 3, 40), (3, 5, 40), 2, (((1, 2), (0, 2)), ((), ())), False),
+    ((2, 3, 40), (3, 40, 5), 1, (((1, 2), (0, 1)), ((), ())), True),
+    ((2, 3, 40), (3, 5, 40), 2, (((1, 2), (0, 2)), ((), ())), True),
+    ((9, 3, 8), (3, 5, 8), 2, (((1, 2), (0, 2)), ((), ())), False),
     ((3, 2, 40), (40, 5, 3), 0, (((2,), (0,)), ((0,), (2,))), False),
     ((3,), (5, 40), 1, (((), ()), ((), ())), False),
     ((0, 40), (5, 40), 1, OUT_IN, False),
@@ -214,12 +223,15 @@ def test_vmap_and_stacks(format):
 
 
 @pytest.mark.usefixtures("kernel")
-def test_rows_that_vmap_adds_count():
-    q = drawn("mxfp4", (5, 32))
-    assert takes_kernel(jax.vmap(dot, (0, None)), normal(4, 2, 32), q)
-    assert not takes_kernel(jax.vmap(dot, (0, None)), normal(3, 3, 32), q)
-    rounded = jax.vmap(lambda x, q: dot_general(x, q, OUT_IN, recipe="mxfp8"), (0, None))
-    assert takes_kernel(rounded, normal(4, 2, 32), q)
+def test_rows_that_vmap_adds_go_to_one_call():
+    def rounded(x, q):
+        return dot_general(x, q, OUT_IN, recipe="mxfp8")
+
+    for product in (dot, rounded):
+        mapped = jax.jit(jax.vmap(product, (0, None)))
+        text = mapped.lower(normal(4, 3, 32), drawn("mxfp4", (5, 32))).as_text()
+        assert text.count(CALL) == 1
+        assert "stablehlo.while" not in text
 
 
 @pytest.mark.usefixtures("route")
@@ -232,9 +244,11 @@ def test_few_rows_store_no_weight(format, summed, rows):
     assert temporary_bytes(product, normal(rows, 512), q) < 512 * 512 / 4
 
 
-@pytest.mark.usefixtures("route")
-def test_the_gradient_of_few_rows_stores_no_weight():
-    q, x = drawn("nvfp4", (384, 512)), normal(2, 512)
+@pytest.mark.parametrize(
+    ("route", "rows"), [("no_kernel", 2), ("kernel", 2), ("kernel", 20)], indirect=["route"]
+)
+def test_the_gradient_stores_no_weight(route, rows):
+    q, x = drawn("nvfp4", (384, 512)), normal(rows, 512)
     executable = compiled(gradient, x, q)
     assert executable.memory_analysis().temp_size_in_bytes < 384 * 512 / 4
     want = x @ values(q).T @ values(q)
@@ -250,6 +264,7 @@ def test_the_kernel_reads_a_stack_in_place():
     assert temporary_bytes(layers, normal(1, 256), stack) < 256 * 256 / 8
 
 
+@pytest.mark.usefixtures("no_kernel")
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", SQUARES], ids=str)
 @pytest.mark.sweep
 def test_many_rows_widen_one_weight_at_a_time(format):
@@ -259,7 +274,7 @@ def test_many_rows_widen_one_weight_at_a_time(format):
     def looped(x, stack):
         return lax.fori_loop(0, 6, lambda i, x: dot(x, stack, index=i), x)
 
-    x, weights = normal(9, 512), [drawn(format, (512, 512))] * 6
+    x, weights = normal(17, 512), [drawn(format, (512, 512))] * 6
     assert temporary_bytes(unrolled, x, weights) < 1.6 * 4 * 512 * 512
     assert temporary_bytes(looped, x, stacked(weights)) < 1.6 * 4 * 512 * 512
 

@@ -3,6 +3,7 @@
 // Reads jobs from standard input until it ends, and writes each result to standard output. A job
 // is a Header, and then the arrays in the order of `sizes`. See test_simulated_products.py.
 #include <cstdio>
+#include <cstdlib>
 #include <vector>
 
 #include "cpu/sets.h"
@@ -14,7 +15,10 @@ struct Header {
   Format element, scale;
   cpu::ProductShape shape;
   uint64_t set, threads;
-  uint64_t sizes[5];  // the bytes of the elements, scales, zero points, tensor scales and rows
+  uint64_t must_take_integers;
+  // The bytes of the elements, scales, zero points, tensor scales, rows, rows' scales, indices of
+  // matrices and sizes of groups.
+  uint64_t sizes[8];
 };
 
 // Runs the tasks one at a time, last first.
@@ -27,8 +31,13 @@ struct PretendThreads : cpu::Threads {
   uint64_t threads;
 };
 
+void Refuse(const cpu::Product&, const cpu::Threads&) {
+  fputs("The product was left to the kernel for floats.\n", stderr);
+  exit(1);
+}
+
 int main() {
-  const auto sets = JAXCAST_IN_EACH_SET(Multiply);
+  const auto sets = JAXCAST_IN_EACH_SET(kProducts);
   const FlushingSubnormals flushing;
   for (Header header; fread(&header, sizeof(header), 1, stdin) == 1;) {
     // Each array ends exactly where its elements do, so that the sanitizer sees any overrun.
@@ -38,18 +47,22 @@ int main() {
       if (size && fread(array.data(), 1, size, stdin) != size) return 1;
     }
     const cpu::ProductShape& shape = header.shape;
-    std::vector<float> out(shape.batch * shape.rows * shape.outputs(), 1e30f);
+    std::vector<float> out(shape.rows * shape.outputs(), 1e30f);
+    const auto integers = [&](int i) { return reinterpret_cast<const int32_t*>(arrays[i].data()); };
     const cpu::Product product{header.element,
                                header.scale,
                                shape,
-                               0,
+                               cpu::GroupsOf(shape, integers(6), integers(7)),
                                arrays[0].data(),
                                arrays[1].data(),
                                arrays[2].data(),
                                arrays[3].data(),
-                               reinterpret_cast<const float*>(arrays[4].data()),
+                               arrays[4].data(),
+                               arrays[5].data(),
                                out.data()};
-    sets.begin()[header.set](product, PretendThreads(header.threads));
+    cpu::ProductKernels kernels = sets.begin()[header.set];
+    if (header.must_take_integers) kernels.in_floats = Refuse;
+    kernels.Multiply(product, PretendThreads(header.threads));
     fwrite(out.data(), sizeof(float), out.size(), stdout);
   }
 }

@@ -1,150 +1,143 @@
-"""A product with few rows, as a call of the CPU's kernel in csrc/cpu/products.cc.
-
-The kernel sees the weight as a stack of matrices, just as it lies in memory. It sums along their
-width or their height. So the axes that are summed must be neighbours, and so must the blocks.
-"""
+"""A dot or a ragged dot as a call of the CPU's kernel, which csrc/cpu/product.h describes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxcast._backends import choice, custom_call, libraries
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import optional
-from jaxcast._formats.formats import Float, Format, format_of
+from jaxcast._formats.formats import format_of
+from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._matmul.operations import RHS, RaggedDot
 from jaxcast._matmul.product import FactorAxes, in_order
+from jaxcast._matmul.rounding import Rounder
+from jaxcast._matmul.routes.frozen.kernel_plan import KernelPlan, plan
 from jaxcast._matmul.routes.task import Task
-from jaxcast._scaled.quantized import Quantized, blocks_in
-
-
-class KernelCall(NamedTuple):
-    """How a product maps onto the kernel. Its axes are the weight's, less any stacking axis."""
-
-    batch_axes: list[int]  # that count the matrices
-    output_axes: list[int]
-    sizes: dict[str, int]  # `ProductShape` of csrc/cpu/sets.h
-
-
-def _is_decoded(element: Format) -> bool:
-    """The kernel decodes a byte-sized float as a float16, whose top exponent holds no numbers."""
-    if isinstance(element, Float) and element.max_code >> element.mantissa_bits >= 31:
-        return False
-    return element.bits in (4, 6, 8)
-
-
-def _merged_block(lengths: Sequence[int], block: Sequence[int]) -> int | None:
-    """The block size of these axes as one, or None if a block's elements are not neighbours."""
-    length = size = 1
-    for outer_length, outer_size in zip(reversed(lengths), reversed(block), strict=True):
-        if size == length:
-            size *= outer_size
-        elif outer_size > 1 or (outer_length > 1 and length % size):
-            return None
-        length *= outer_length
-    return size
-
-
-def plan(q: Quantized, axes: FactorAxes, rows: int, *, stacked: bool) -> KernelCall | None:
-    """The call for weights with these axes, or None if the kernel cannot take it."""
-    if not _is_decoded(format_of(q.data.dtype)) or q.data.size == 0:
-        return None
-    block, skipped = blocks_in(q).block_shape(q.shape), int(stacked)
-    summed = [axis + skipped for axis in axes.summed]
-    free = [axis + skipped for axis in axes.kept]
-    tensor_rank = 0 if q.tensor_scale is None else q.tensor_scale.ndim
-
-    def side(end: int, kind: list[int]) -> slice:
-        """As many axes of one kind as make one side of a matrix, and end at `end`."""
-        start = end
-        while start > tensor_rank and start - 1 in kind:
-            if _merged_block(q.shape[start - 1 : end], block[start - 1 : end]) is None:
-                break
-            start -= 1
-        return slice(start, end)
-
-    sums_width = q.ndim - 1 in summed
-    width = side(q.ndim, summed if sums_width else free)
-    height = side(width.start, free if sums_width else summed)
-    stack = slice(0, height.start)
-    block_matrices = _merged_block(q.shape[stack], block[stack])
-    if block_matrices is None or not summed or min(summed) < stack.stop:
-        return None
-    sizes: dict[str, Any] = {
-        "matrices": math.prod(q.shape[stack]),
-        "height": math.prod(q.shape[height]),
-        "width": math.prod(q.shape[width]),
-        "block_matrices": block_matrices,
-        "block_height": _merged_block(q.shape[height], block[height]),
-        "block_width": _merged_block(q.shape[width], block[width]),
-        "batch": math.prod(q.shape[skipped : stack.stop]),
-        "rows": rows,
-        "sums_width": sums_width,
-        "has_zero_points": q.zero_point is not None,
-        "tensor_scale_matrices": 0
-        if q.tensor_scale is None
-        else math.prod(q.shape[tensor_rank : stack.stop]),
-    }
-    own_axes = [axis - skipped for axis in range(q.ndim)]
-    outputs = own_axes[height if sums_width else width]
-    return KernelCall(own_axes[skipped : stack.stop], outputs, sizes)
-
-
-def _call(task: Task) -> KernelCall | None:
-    return plan(
-        task.second.stack, task.axes[1], task.row_count, stacked=task.second.layer is not None
-    )
+from jaxcast._scaled.quantized import blocks_in
 
 
 def suits(task: Task) -> bool:
-    """It decodes to float32, with no other rounding, and the compiler cannot split it."""
-    rows, layer = task.row_count, task.second.layer
-    if not (task.product.is_dot and isinstance(rows, int) and 0 < rows <= 8):
+    """The kernel sums in float32, and the compiler cannot split it."""
+    product = task.product
+    if product.sum_dtype != np.float32 or task.target.is_partitioned:
         return False
-    if layer is not None and (layer.ndim > 0 or task.second.indexed > 1):
+    if not all(isinstance(n, int) and n > 0 for shape in product.shapes for n in shape):
         return False
-    if task.product.sum_dtype != np.float32 or task.second.roundings or task.target.is_partitioned:
+    if not (product.is_dot or _is_plain_ragged_dot(task)):
         return False
-    return _call(task) is not None and choice.has_product_kernel(task.target.platform)
+    call = plan(task.second, task.axes[1])
+    return call is not None and _pays(task, call) and choice.has_product_kernel("cpu")
+
+
+def _is_plain_ragged_dot(task: Task) -> bool:
+    """Whether one axis of rows is shared out among the weights' first axis."""
+    operation, (x_axes, _) = task.product.operation, task.axes
+    if not isinstance(operation, RaggedDot) or task.product.factors[1] != RHS:
+        return False
+    numbers = operation.params["ragged_dot_dimension_numbers"]
+    has_offset = operation.params.get("group_offset") is not None
+    has_one_axis = len(x_axes.kept) == 1 and not x_axes.batch and task.rest[0].ndim == 1
+    return tuple(numbers.rhs_group_dimensions) == (0,) and has_one_axis and not has_offset
+
+
+def _pays(task: Task, call: KernelPlan) -> bool:
+    if not task.product.is_dot:
+        return call.matrix_axes == [0]
+    # A sum over matrices is taken afterwards. Its terms must not outgrow the wide weights.
+    inputs = call.sizes["width" if call.sizes["sums_width"] else "height"]
+    return not _summed_matrix_axes(task, call) or task.row_count <= inputs
+
+
+def _summed_matrix_axes(task: Task, call: KernelPlan) -> list[int]:
+    return [axis for axis in call.matrix_axes if axis in task.axes[1].summed]
 
 
 def multiply(task: Task) -> Array:
-    product, q, (x_axes, axes), call = task.product, task.second.stack, task.axes, _call(task)
+    product, frozen, (x_axes, axes) = task.product, task.second, task.axes
+    q, call = frozen.stack, plan(frozen, axes)
     assert call is not None
-    x, sizes = astype(task.dense_rows(), np.float32), call.sizes
-    of_x, of_weights = map(product.destinations, product.factors)
+    rows, row_scales, row_block = _rows(task, call)
+    group_sizes = [astype(sizes, np.int32, overflow="saturate") for sizes in task.rest]
+    sizes = call.sizes | {"rows": len(rows), "is_ragged": len(task.rest), "row_block": row_block}
 
-    # The kernel takes [matrices, rows, summed]. Name each of those axes by the weights' own, or as
-    # a row's. An axis of outputs that counts matrices needs a copy of the rows for each.
-    names: dict[int, Any] = {axis: f"row {axis}" for axis in x_axes.kept}
-    wanted = [*call.batch_axes, *names.values(), *sorted(axes.summed)]
-    names |= zip(x_axes.batch + x_axes.summed, axes.batch + axes.summed, strict=True)
-    lengths = dict(enumerate(product.shapes[product.factors[1]]))
-    lengths |= {name: x.shape[axis] for axis, name in names.items()}
-    places = [wanted.index(names[axis]) for axis in range(x.ndim)]
-    rows = lax.broadcast_in_dim(in_order(x, places), [lengths[it] for it in wanted], sorted(places))
-
-    order = [of_weights[axis] for axis in call.batch_axes] + [of_x[axis] for axis in x_axes.kept]
-    order += [of_weights[axis] for axis in call.output_axes]
-    shape = [product.shapes[product.wanted][axis] for axis in order]
-    rest = [*optional(q.zero_point), *optional(q.tensor_scale)]
-    if sizes["batch"] < sizes["matrices"]:
-        rest.append(astype(task.second.layer, np.int32))
-    result = jax.ffi.ffi_call(libraries.PRODUCT_TARGET, jax.ShapeDtypeStruct(shape, np.float32))(
+    matrix_axes = call.matrix_axes if product.is_dot else []
+    shape = [frozen.shape[axis] for axis in matrix_axes]
+    shape += [task.first.values.shape[axis] for axis in x_axes.kept]
+    shape += [frozen.shape[axis] for axis in call.output_axes]
+    kernel = jax.ffi.ffi_call(
+        libraries.PRODUCT_TARGET, jax.ShapeDtypeStruct(shape, np.float32), vmap_method="sequential"
+    )
+    result = kernel(
         rows,
         q.data,
         q.scale,
-        *rest,
+        *optional(q.zero_point),
+        *optional(q.tensor_scale),
+        *optional(row_scales),
+        *optional(frozen.layer),
+        *group_sizes,
         element=_struct(custom_call.format_struct(format_of(q.data.dtype))),
         scale=_struct(custom_call.format_struct(format_of(q.scale.dtype))),
         shape=_struct(sizes),
     )
+
+    if summed := _summed_matrix_axes(task, call):
+        result = result.sum(summed)
+    of_x, of_weights = map(product.destinations, product.factors)
+    order = [of_weights[axis] for axis in matrix_axes if axis not in summed]
+    order += [of_x[axis] for axis in x_axes.kept] + [of_weights[axis] for axis in call.output_axes]
     return astype(in_order(result, order), product.dtype)
+
+
+def gives_int8_rows(rounder: Rounder) -> bool:
+    """Whether it rounds to int8, in blocks along the sum, so that the kernel can sum integers."""
+    format = rounder.format
+    if not isinstance(format, ScaledFormat) or format.zero_point or format.tensor_scale:
+        return False
+    return format.element == "int8" and isinstance(format.block, int) and rounder.key is None
+
+
+def _rows(task: Task, call: KernelPlan) -> tuple[Array, Array | None, int]:
+    """The rows as a matrix. If they are int8, also their scales and how many elements share one."""
+    first, summed = task.first, task.axes[1].summed
+    if first.scale is not None and first.values.dtype == np.int8:
+        rows = _as_matrix(task, call, first.values)
+        scales = _as_matrix(task, call, jnp.broadcast_to(first.scale, first.values.shape))[:, :1]
+        return rows, scales, rows.shape[1]
+
+    # A recipe's blocks follow the summed axes in the product's order, and the kernel in memory's.
+    is_in_order = list(summed) == sorted(summed) and not _summed_matrix_axes(task, call)
+    if first.rounder is not None and gives_int8_rows(first.rounder) and is_in_order:
+        assert first.original is not None
+        q = first.rounder.quantized(_as_matrix(task, call, first.original), _MATRIX)
+        block = blocks_in(q).block_shape(q.shape)[1]
+        return q.data, astype(q.scale, np.float32), block
+    return _as_matrix(task, call, astype(task.dense_rows(), np.float32)), None, 0
+
+
+_MATRIX = FactorAxes(batch=(), kept=(0,), summed=(1,))
+
+
+def _as_matrix(task: Task, call: KernelPlan, x: Array) -> Array:
+    """The rows of each matrix in turn. Matrices that make different outputs each get a copy."""
+    x_axes, axes = task.axes
+    # Each axis is named by the weights' own, or as a row's.
+    names: dict[int, Any] = {axis: f"row {axis}" for axis in x_axes.kept}
+    inputs = [axis for axis in sorted(axes.summed) if axis not in call.matrix_axes]
+    wanted = [*(call.matrix_axes if task.product.is_dot else ()), *names.values(), *inputs]
+    names |= zip(x_axes.batch + x_axes.summed, axes.batch + axes.summed, strict=True)
+    lengths = dict(enumerate(task.second.shape))
+    lengths |= {name: x.shape[axis] for axis, name in names.items()}
+    places = [wanted.index(names[axis]) for axis in range(x.ndim)]
+    rows = lax.broadcast_in_dim(in_order(x, places), [lengths[it] for it in wanted], sorted(places))
+    return rows.reshape(-1, math.prod(lengths[axis] for axis in inputs))
 
 
 def _struct(members: dict[str, int]) -> dict[str, Any]:

@@ -1,0 +1,105 @@
+// Splits a product into tasks, and writes out a task's sums.
+#pragma once
+
+#include "cpu/weights.h"
+
+namespace jaxcast::cpu::JAXCAST_SET {
+
+// The rows that one task takes. Each task decodes its weights anew, so it should have many.
+constexpr uint64_t kMostRows = 256;
+
+// Calls `work(region, group)` so that every output is covered once. The order of each output's sum
+// does not depend on the number of threads. A region's first column is a multiple of `step`.
+template <class Work>
+void InTasks(const Product& p, uint64_t step, const Threads& threads, Work work) {
+  // A thread is worth waking for this many weights, times the rows.
+  constexpr uint64_t kWorkPerThread = 1 << 15;
+  const ProductShape& s = p.shape;
+  std::vector<Group> pieces;
+  uint64_t rows = 0, most_rows = 0;
+  for (const Group& group : p.groups) {
+    const uint64_t size = DivideUp(group.rows, DivideUp(group.rows, kMostRows));
+    for (uint64_t done = 0; done < group.rows; done += size) {
+      pieces.push_back({group.matrix, group.first_row + done, Min(size, group.rows - done)});
+    }
+    rows += group.rows, most_rows = Max(most_rows, size);
+  }
+  const uint64_t workers =
+      std::clamp<uint64_t>(rows * s.height * s.width / kWorkPerThread, 1, threads.count());
+
+  // Weights stored as [out, in] go in panels, and the others in strips of columns. Wide strips read
+  // memory best, but their sums must stay in a cache: for one row, in the first level.
+  const uint64_t cached_sums = most_rows == 1 ? 4096 : 32768;
+  const uint64_t strips = workers * DivideUp(s.width * most_rows, workers * cached_sums);
+  const uint64_t share = s.sums_width ? kPanelRows : DivideUp(s.width, strips * step) * step;
+  const uint64_t shares = DivideUp(s.outputs(), share);
+  threads.Run(pieces.size() * shares, workers, [&](uint64_t task) {
+    const Group& piece = pieces[task / shares];
+    const uint64_t begin = task % shares * share, end = Min(begin + share, s.outputs());
+    work(s.sums_width ? Region{p, piece.matrix, begin, end, 0, s.width}
+                      : Region{p, piece.matrix, 0, s.height, begin, end},
+         piece);
+  });
+}
+
+// The sums of a task, for each of its rows. For weights stored as [in, out], they are in the
+// decoder's order.
+template <size_t kRun>
+class Totals {
+ public:
+  Totals(const Region& region, const Group& group)
+      : stride(Vectors(region)), region_(region), group_(group), sums_(group.rows * stride) {}
+
+  F32* at(uint64_t row, uint64_t vector) { return &sums_[row * stride + vector]; }
+
+  JAXCAST_LOOP void WriteOut(float factor) {
+    const ProductShape& s = region_.product.shape;
+    const uint64_t first = s.sums_width ? region_.top : region_.left;
+    const uint64_t count = (s.sums_width ? region_.bottom : region_.right) - first;
+    for (uint64_t m = 0; m < group_.rows; ++m) {
+      float* __restrict out = region_.product.out + (group_.first_row + m) * s.outputs() + first;
+      float* __restrict sums = reinterpret_cast<float*>(at(m, 0));
+      for (uint64_t i = 0; !s.sums_width && i < count; i += kRun * kLanes) PutInOrder(sums + i);
+      for (uint64_t i = 0; i < count; ++i) out[i] = sums[i] * factor;
+    }
+  }
+
+  const uint64_t stride;  // the vectors from one row's sums to the next
+
+ private:
+  static uint64_t Vectors(const Region& region) {
+    if (region.product.shape.sums_width) return kPanelRows / kLanes;
+    // One more, since a power of two would put all rows in one set of the cache.
+    return DivideUp(region.right - region.left, kRun * kLanes) * kRun + 1;
+  }
+
+  static void PutInOrder(float* __restrict sums) {
+    float step[kRun * kLanes];
+    memcpy(step, sums, sizeof(step));
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      JAXCAST_UNROLL
+      for (size_t j = 0; j < kRun; ++j) sums[lane * kRun + j] = step[j * kLanes + lane];
+    }
+  }
+
+  const Region& region_;
+  const Group& group_;
+  std::vector<F32> sums_;
+};
+
+// Calls `run(first, size)` for bunches of up to `kMost` rows, whose size is a constant. They are as
+// equal as can be, since a small bunch has too few sums to keep the processor busy.
+template <int kMost, class Run>
+void InBunches(uint64_t rows, Run run) {
+  for (uint64_t first = 0; first < rows;) {
+    const uint64_t left = rows - first, size = left >= 2 * kMost ? kMost
+                                               : left > kMost    ? left / 2
+                                                                 : left;
+    Specialize<1, 2, 3, 4, 5, 6>(size, [&](auto constant) {
+      if constexpr (constant() <= kMost) run(first, constant);
+    });
+    first += size;
+  }
+}
+
+}  // namespace jaxcast::cpu::JAXCAST_SET
