@@ -23,7 +23,7 @@ class Factor(NamedTuple):
     """A rounded operand: `values`, times any `scale`, which is the same all along the sum.
 
     The `original` stays beside it where a second derivative may need that, since elements cannot
-    carry one, or where a B200 would round it again with `rounder`. XLA stores only what is read.
+    carry one, or where a route may round it again with `rounder`. XLA stores only what is read.
     """
 
     values: Array

@@ -20,6 +20,7 @@ from jaxcast._matmul.product import Product, in_order
 from jaxcast._matmul.recipes import Recipe, needs_key
 from jaxcast._matmul.rounding import Rounder, hadamard_mixed, has_no_direction
 from jaxcast._matmul.routes.block_scaled import is_block_scaled
+from jaxcast._matmul.routes.frozen.kernel import gives_int8_rows
 from jaxcast._matmul.routes.multiply import multiply, times_frozen
 from jaxcast._matmul.sharding import (
     forward_product,
@@ -240,7 +241,7 @@ class Layer(NamedTuple):
         rounder, axes = self._rounder(part, gradient_key), product.axes(part)
         if product.is_dot and rounder.scale_can_wait:
             return Factor(*rounder.elements_and_scale(x, axes), original=x)
-        if product.is_dot and is_block_scaled(rounder.format):
+        if (product.is_dot and is_block_scaled(rounder.format)) or gives_int8_rows(rounder):
             return Factor(rounder.values(x, axes), original=x, rounder=rounder)
         return Factor(rounder.values(x, axes))
 

@@ -45,7 +45,8 @@ def is_block_scaled(format: Any) -> bool:
 def _scale_dtype(factor: Any, axes: FactorAxes) -> str | None:
     """That of a factor that the tensor cores take, or None."""
     if not isinstance(factor, Frozen):
-        return None if factor.rounder is None else factor.rounder.format.scale
+        format = factor.rounder and factor.rounder.format
+        return format.scale if is_block_scaled(format) else None
     q = jax.eval_shape(Frozen.weights, factor)
     sizes = (1,) * q.ndim + blocks_in(q).sizes
     blocked = {axis: size for axis, size in enumerate(sizes[-q.ndim :]) if size != 1}
