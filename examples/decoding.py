@@ -25,7 +25,8 @@ def cache_length(token_count: int) -> int:
 class Decoder:
     """A model that is compiled to give the likeliest next token. Any weight may be `Quantized`.
 
-    `arranged` turns the parameters, as they lie in memory, into those that llama.py takes.
+    `arranged` turns the parameters, as they lie in memory, into those that llama.py takes. A
+    `recipe` rounds the activations that meet a `Quantized`.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Decoder:
         params: llama.Params,
         length: int,
         arranged: Callable[[llama.Params], llama.Params] = lambda params: params,
+        recipe: Any = None,
     ) -> None:
         def step(params: llama.Params, cache: llama.Cache, token: Any, position: Any) -> Any:
             params = arranged(params)
@@ -45,8 +47,8 @@ class Decoder:
             return llama.read(config, arranged(params), tokens, cache, start)[1]
 
         # These two lines are all that it takes to run the model on quantized weights.
-        step = jax.jit(jaxcast.dequantizing(step), donate_argnums=1)
-        self._fill = jax.jit(jaxcast.dequantizing(fill), donate_argnums=1)
+        step = jax.jit(jaxcast.dequantizing(step, recipe=recipe), donate_argnums=1)
+        self._fill = jax.jit(jaxcast.dequantizing(fill, recipe=recipe), donate_argnums=1)
 
         self._params, self._cache = jax.device_put(params), llama.empty_cache(config, length)
         self._step = step.lower(self._params, self._cache, np.int32(0), np.int32(0)).compile()
