@@ -30,7 +30,7 @@ endif()
 function(add_instruction_set name)
   add_library(${name} OBJECT
     csrc/cpu/casts.cc csrc/cpu/general_cast.cc csrc/cpu/sources.cc
-    csrc/cpu/products.cc csrc/cpu/integer_products.cc)
+    csrc/cpu/products.cc csrc/cpu/integer_products.cc csrc/cpu/rounded_rows.cc)
   target_include_directories(${name} PRIVATE csrc)
   # Nothing reads the exception flags. Without this, GCC will not vectorise a `?:` over floats.
   target_compile_options(${name} PRIVATE -fno-trapping-math ${ARGN})

@@ -35,6 +35,7 @@ inline double ValueAt(const Format& format, const uint8_t* array, uint64_t index
 class NibbleDecoder {
  public:
   static constexpr size_t kRun = 8;
+  static constexpr bool kGivesIntegers = false;
 
   explicit NibbleDecoder(const Format& f) : table_(Values(f).data()) {}
 
@@ -60,6 +61,7 @@ class NibbleDecoder {
 class IntegerByteDecoder {
  public:
   static constexpr size_t kRun = 4;
+  static constexpr bool kGivesIntegers = false;
 
   explicit IntegerByteDecoder(const Format& f)
       : flip_(Splat<U32>(f.is_signed() ? 0 : 0x80808080)) {}
@@ -82,6 +84,7 @@ class IntegerByteDecoder {
 class FloatByteDecoder {
  public:
   static constexpr size_t kRun = 4;
+  static constexpr bool kGivesIntegers = false;
 
   // `flip_` and `keep_` make the codes that are not finite the highest ones.
   explicit FloatByteDecoder(const Format& f)

@@ -10,9 +10,6 @@
 
 namespace jaxcast::cpu::JAXCAST_SET {
 
-// The sums of six rows and this many vectors of outputs fill the registers.
-constexpr size_t kTileVectors = kRegisters / 8;
-
 template <int kRows>
 JAXCAST_LOOP void AddTileToBunch(const TileColumn* tile, uint64_t depth, const float* x,
                                  uint64_t x_stride, F32* __restrict totals, uint64_t stride) {

@@ -1,59 +1,30 @@
 // The CPU handlers. Each checks its call, and splits the work among XLA's own threads.
 #include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <memory>
-#include <thread>
 
 #include "core/binding.h"
 #include "cpu/sets.h"
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
-    jaxcast::cpu::ProductShape, StructMember<uint64_t>("matrices"),
-    StructMember<uint64_t>("height"), StructMember<uint64_t>("width"),
-    StructMember<uint64_t>("block_matrices"), StructMember<uint64_t>("block_height"),
-    StructMember<uint64_t>("block_width"), StructMember<uint64_t>("sums_width"),
-    StructMember<uint64_t>("has_zero_points"), StructMember<uint64_t>("tensor_scale_matrices"),
-    StructMember<uint64_t>("batch"), StructMember<uint64_t>("picked_matrices"),
-    StructMember<uint64_t>("rows"), StructMember<uint64_t>("is_ragged"),
-    StructMember<uint64_t>("row_block"), StructMember<uint64_t>("rounding"));
+#include "cpu/shared_tasks.h"
 
 namespace jaxcast::cpu {
 namespace {
 
 const InstructionSet kSet = BestInstructionSet();
 
-// The calling thread works too, and never waits for a helper that has not started. So a helper that
-// wakes late holds nobody up, and the program goes on in the thread whose cache is warm.
 class XlaThreads : public Threads {
  public:
-  explicit XlaThreads(ffi::ThreadPool pool) : pool_(pool) {}
+  XlaThreads(ffi::ThreadPool pool, bool helpers_stay) : pool_(pool), helpers_stay_(helpers_stay) {}
 
   uint64_t count() const override { return Max<int64_t>(pool_.num_threads(), 1); }
 
   void Run(uint64_t tasks, uint64_t threads,
            const std::function<void(uint64_t)>& task) const override {
-    struct Progress {
-      std::atomic<uint64_t> taken{0}, finished{0};
-    };
-    // A late helper outlives this call. It finds no task left, and so never touches `task`.
-    const auto progress = std::make_shared<Progress>();
-    auto work = [progress, tasks, &task] {
-      uint64_t finished = 0;
-      for (uint64_t i; (i = progress->taken++) < tasks; ++finished) task(i);
-      progress->finished += finished;
-    };
-    for (uint64_t i = 1; i < Min(threads, tasks); ++i) pool_.Schedule(decltype(work)(work));
-    work();
-    // A helper is at most one task behind. Giving up the core can cost milliseconds, so spin first.
-    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
-    while (progress->finished < tasks) {
-      if (std::chrono::steady_clock::now() > patience) std::this_thread::yield();
-    }
+    const auto schedule = [this](auto work) { pool_.Schedule(std::move(work)); };
+    ShareTasks(tasks, threads, helpers_stay_, schedule, task);
   }
 
  private:
   mutable ffi::ThreadPool pool_;
+  bool helpers_stay_;
 };
 
 ffi::Error CastOnCpu(ffi::AnyBuffer in, ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out,
@@ -63,7 +34,7 @@ ffi::Error CastOnCpu(ffi::AnyBuffer in, ffi::RemainingArgs rest, ffi::Result<ffi
   constexpr uint64_t kChunk = 128 * kTile;
   const auto work = MakeBufferCast(in, rest, *out, {source, target, modes}, row_size);
   if (work.has_error()) return work.error();
-  const XlaThreads threads(pool);
+  const XlaThreads threads(pool, /*helpers_stay=*/false);
   const uint64_t count = work->count;
   threads.Run(DivideUp(count, kChunk), Min(count / kChunk, threads.count()), [&](uint64_t i) {
     kSet.cast_range(*work, i * kChunk, Min(count, (i + 1) * kChunk));
@@ -71,28 +42,40 @@ ffi::Error CastOnCpu(ffi::AnyBuffer in, ffi::RemainingArgs rest, ffi::Result<ffi
   return ffi::Error::Success();
 }
 
+// It comes as one array, since to look up each member by name would take longer than some products.
+struct Description {
+  Format element, scale;
+  ProductShape shape;
+};
+
 bool IsSound(const Format& element, const Format& scale, const ProductShape& s) {
   const bool is_known = IsKnown(element) && element.bits >= 4 && element.bits <= 8 &&
                         IsKnown(scale) && scale.is_float() && scale.bits >= 8 && scale.bits <= 32;
   const uint64_t least = std::min(
       {s.batch, s.rows, s.height, s.width, s.block_matrices, s.block_height, s.block_width});
-  return is_known && least > 0 && s.rounding <= kToFloat32ThenFloat16 &&
+  return is_known && least > 0 && (s.row_block || !s.rounds_rows) &&
+         s.rounding <= kToFloat32ThenFloat16 &&
          (s.picked_matrices ? s.picked_matrices : s.batch) <= s.matrices;
 }
 
 // The operands after the first three are the zero points, the tensor scales, the rows' scales, the
 // indices of matrices and the sizes of groups: each only if the shape calls for it.
 ffi::Error MultiplyOnCpu(ffi::AnyBuffer rows, ffi::AnyBuffer elements, ffi::AnyBuffer scales,
-                         ffi::RemainingArgs rest, ffi::ResultBuffer<ffi::F32> out, Format element,
-                         Format scale, ProductShape shape, ffi::ThreadPool pool) {
-  const ProductShape& s = shape;
+                         ffi::RemainingArgs rest, ffi::ResultBuffer<ffi::F32> out,
+                         ffi::Span<const uint64_t> members, ffi::ThreadPool pool) {
   const auto invalid = [] {
     return ffi::Error::InvalidArgument(
         "jaxcast: this library does not know the product's formats or shapes; rebuild it");
   };
+  Description description;
+  if (members.size() * sizeof(uint64_t) != sizeof(description)) return invalid();
+  memcpy(&description, members.begin(), sizeof(description));
+  const Format &element = description.element, &scale = description.scale;
+  const ProductShape& s = description.shape;
   if (!IsSound(element, scale, s)) return invalid();
 
-  bool fits = rows.element_type() == (s.row_block ? ffi::S8 : ffi::F32) &&
+  const bool has_int8_rows = s.row_block && !s.rounds_rows;
+  bool fits = rows.element_type() == (has_int8_rows ? ffi::S8 : ffi::F32) &&
               out->element_count() == s.rows * s.outputs();
   const auto data = [&](const ffi::AnyBuffer& buffer, uint64_t count) {
     fits = fits && buffer.element_count() == count;
@@ -108,19 +91,19 @@ ffi::Error MultiplyOnCpu(ffi::AnyBuffer rows, ffi::AnyBuffer elements, ffi::AnyB
   const auto shared = [](uint64_t count, uint64_t by) { return by ? DivideUp(count, by) : 0; };
   const uint64_t blocks = DivideUp(s.matrices, s.block_matrices) *
                           DivideUp(s.height, s.block_height) * DivideUp(s.width, s.block_width);
-  Product product{element, scale, shape};
+  Product product{element, scale, s};
   product.rows = data(rows, s.rows * s.inputs());
   product.elements = data(elements, s.matrices * s.height * s.width);
   product.scales = data(scales, blocks);
   product.zero_points = next(s.has_zero_points ? blocks : 0);
   product.tensor_scales = next(shared(s.matrices, s.tensor_scale_matrices));
-  product.row_scales = next(s.rows * s.row_scales());
+  product.row_scales = next(has_int8_rows ? s.rows * s.row_scales() : 0);
   const auto* indices = reinterpret_cast<const int32_t*>(next(shared(s.batch, s.picked_matrices)));
   const auto* sizes = reinterpret_cast<const int32_t*>(next(s.is_ragged ? s.batch : 0));
   if (!fits) return invalid();
   product.groups = GroupsOf(s, indices, sizes);
   product.out = out->typed_data();
-  kSet.products.Multiply(product, XlaThreads(pool));
+  kSet.products.Multiply(std::move(product), XlaThreads(pool, /*helpers_stay=*/true));
   return ffi::Error::Success();
 }
 
@@ -145,7 +128,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxcast_narrow_dot, jaxcast::cpu::MultiplyOnCpu,
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .Ret<xla::ffi::Buffer<xla::ffi::F32>>()
-                                  .Attr<jaxcast::Format>("element")
-                                  .Attr<jaxcast::Format>("scale")
-                                  .Attr<jaxcast::cpu::ProductShape>("shape")
+                                  .Attr<xla::ffi::Span<const uint64_t>>("description")
                                   .Ctx<xla::ffi::ThreadPool>());

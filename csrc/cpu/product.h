@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <functional>
+
 #include <vector>
 
 #include "core/format.h"
+#include "cpu/scratch.h"
 
 namespace jaxcast::cpu {
 
@@ -23,8 +25,9 @@ struct ProductShape {
   uint64_t picked_matrices;        // how many each index picks, or 0 if there are no indices
   uint64_t rows;                   // in all
   uint64_t is_ragged;              // 1 if group sizes share out the rows, and 0 if equally
-  uint64_t row_block;  // for int8 rows, how many elements share a scale. 0 for float32 rows
-  uint64_t rounding;   // a `WeightRounding`
+  uint64_t row_block;    // for int8 rows, how many elements share a scale. 0 for float32 rows
+  uint64_t rounds_rows;  // 1 if the rows are float32, and yet to be rounded to such int8 ones
+  uint64_t rounding;     // a `WeightRounding`
 
   uint64_t inputs() const { return sums_width ? width : height; }
   uint64_t outputs() const { return sums_width ? height : width; }
@@ -88,9 +91,18 @@ struct ProductKernels {
   void (*in_floats)(const Product&, const Threads&);
   // This takes int8 rows. It returns false if the formats, the blocks or the scales do not suit it.
   bool (*in_integers)(const Product&, const Threads&);
+  // This gives the elements and the scales of float32 rows, as int8 ones.
+  void (*round_rows)(const Product&, const Threads&, int8_t*, uint32_t*);
 
-  void Multiply(const Product& p, const Threads& threads) const {
+  void Multiply(Product p, const Threads& threads) const {
     const ProductShape& s = p.shape;
+    const Scratch<int8_t> elements(s.rounds_rows ? s.rows * s.inputs() : 0);
+    const Scratch<uint32_t> scales(s.rounds_rows ? s.rows * s.row_scales() : 0);
+    if (s.rounds_rows) {
+      round_rows(p, threads, elements.get(), scales.get());
+      p.rows = reinterpret_cast<const uint8_t*>(elements.get());
+      p.row_scales = reinterpret_cast<const uint8_t*>(scales.get());
+    }
     const uint64_t grouped =
         p.groups.empty() ? 0 : p.groups.back().first_row + p.groups.back().rows;
     std::fill(p.out + grouped * s.outputs(), p.out + s.rows * s.outputs(), 0.0f);

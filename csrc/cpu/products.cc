@@ -26,16 +26,16 @@ std::vector<float> DequantizedRows(const Product& p) {
 template <size_t kRun>
 class LoneRows {
  public:
-  LoneRows(const Product& p, const float* x) : steps_(DivideUp(p.shape.width, kRun * kLanes)) {
-    for (const Group& group : p.groups) {
-      if (group.rows == 1 && p.shape.sums_width) rows_.push_back(group.first_row);
-    }
-    if (rows_.empty()) return;
-    values_ = NewScratch(rows_.size() * steps_ * kRun * kLanes);
-    std::vector<float> padded(steps_ * kRun * kLanes);
+  LoneRows(const Product& p, const float* x)
+      : steps_(DivideUp(p.shape.width, kRun * kLanes)),
+        rows_(Find(p)),
+        values_(rows_.size() * steps_ * kRun) {
+    const uint64_t width = p.shape.width, length = steps_ * kRun * kLanes;
+    const Scratch<float> padded(length);
     for (size_t i = 0; i < rows_.size(); ++i) {
-      std::copy_n(x + rows_[i] * p.shape.width, p.shape.width, padded.begin());
-      Interleave<kRun>(padded.data(), steps_, Floats(values_) + i * padded.size());
+      std::fill(std::copy_n(x + rows_[i] * width, width, padded.get()), padded.get() + length,
+                0.0f);
+      Interleave<kRun>(padded.get(), steps_, reinterpret_cast<float*>(values_.get()) + i * length);
     }
   }
 
@@ -45,9 +45,17 @@ class LoneRows {
   }
 
  private:
+  static std::vector<uint64_t> Find(const Product& p) {
+    std::vector<uint64_t> rows;
+    for (const Group& group : p.groups) {
+      if (group.rows == 1 && p.shape.sums_width) rows.push_back(group.first_row);
+    }
+    return rows;
+  }
+
   uint64_t steps_;
   std::vector<uint64_t> rows_;
-  Scratch values_;
+  Scratch<F32> values_;
 };
 
 template <class Decoder, class Layout, bool kOffsets>
@@ -59,7 +67,7 @@ void MultiplyWith(const Product& p, const float* x, const Threads& threads) {
   const LoneRows<kRun> lone_rows(p, x);
   InTasks(p, kRun * kLanes, threads, [&](const Region& region, const Group& group) {
     const float* own = x + group.first_row * s.inputs();
-    const auto sum = [&](auto weights) {
+    const auto sum = [&](auto&& weights) {
       if (group.rows > 1 || s.rounding != kMayStayExact) {
         return s.sums_width ? SumAlongWidth(weights, region, group, own)
                             : SumAlongHeight(weights, region, group, own);

@@ -14,12 +14,13 @@ namespace jaxcast::cpu {
 constexpr uint32_t kTile = 512;
 
 // CastRange casts the elements from `begin`, a multiple of `kTile`, up to `end`.
-#define JAXCAST_DECLARE_KERNELS(set)                                               \
-  namespace set {                                                                  \
-  void CastRange(const BufferCast& work, uint64_t begin, uint64_t end);            \
-  void MultiplyInFloats(const Product& product, const Threads& threads);           \
-  bool MultiplyInIntegers(const Product& product, const Threads& threads);         \
-  inline constexpr ProductKernels kProducts{MultiplyInFloats, MultiplyInIntegers}; \
+#define JAXCAST_DECLARE_KERNELS(set)                                                          \
+  namespace set {                                                                             \
+  void CastRange(const BufferCast& work, uint64_t begin, uint64_t end);                       \
+  void MultiplyInFloats(const Product& product, const Threads& threads);                      \
+  bool MultiplyInIntegers(const Product& product, const Threads& threads);                    \
+  void RoundRows(const Product&, const Threads&, int8_t*, uint32_t*);                         \
+  inline constexpr ProductKernels kProducts{MultiplyInFloats, MultiplyInIntegers, RoundRows}; \
   }
 
 JAXCAST_DECLARE_KERNELS(portable)

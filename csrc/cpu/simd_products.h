@@ -42,7 +42,8 @@ I32 DotBytes(I32 sums, U32 weights, U32 x) {
 #elif defined(JAXCAST_AVX2)
 
 constexpr size_t kRegisters = 16;
-constexpr bool kDotTakesSignedWeights = false;
+constexpr bool kDotTakesSignedWeights = true;
+constexpr uint64_t kLargestSmallDot = 2 * INT16_MAX;
 
 template <class Address>
 U32 LoadQuads(Address address) {
@@ -58,13 +59,18 @@ inline U32 LookUpBytes(U8 table, U32 codes) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
 }
 
-// The instruction for bytes saturates at 16 bits, so large weights take two of that for pairs.
+// The instruction takes unsigned bytes first, and sums pairs in 16 bits. Small sums stay in those.
 template <bool kSmall>
 I32 DotBytes(I32 sums, U32 weights, U32 x) {
-  const auto dot = [](auto a, auto b) { return I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); };
-  if (kSmall) return sums + dot(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)), Splat<I16>(1));
-  return sums + dot(U16(weights) & 0xFF, I16(U16(x) << 8) >> 8) +
-         dot(U16(weights) >> 8, I16(x) >> 8);
+  const __m256i a = __m256i(weights), b = __m256i(x);
+  if (kSmall) return I32(I16(sums) + I16(_mm256_maddubs_epi16(a, b)));
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
+  return sums + I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+template <bool kSmall>
+I32 FinishDot(I32 sums) {
+  return kSmall ? I32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))) : sums;
 }
 
 #elif defined(JAXCAST_NEON)
@@ -102,15 +108,15 @@ inline Pair<U32> ZipQuads(U32 a, U32 b) {
   return {U32{a[0], b[0], a[1], b[1]}, U32{a[2], b[2], a[3], b[3]}};
 }
 
-// Each byte, which is below 16, picks one of the table's. Those repeat after 16.
+// Each byte, which is below 16, picks one from the same quad of the table.
 inline U32 LookUpBytes(U8 table, U32 codes) {
   U8 bytes = U8(codes);
   for (size_t i = 0; i < kBytes; ++i) bytes[i] = table[bytes[i]];
   return U32(bytes);
 }
 
-// Adds to each lane the products of its four bytes, exactly. Those of `x` are signed. If `kSmall`,
-// the weights are from 0 to 127.
+// Adds to each lane the products of its four bytes, exactly. If `kSmall`, the weights are from 0 to
+// 127. If not, no byte of `x` is -128. The sums start at zero, and go through `FinishDot`.
 template <bool kSmall>
 I32 DotBytes(I32 sums, U32 weights, U32 x) {
   const auto even = [](U32 bytes) { return I16(U16(bytes) << 8) >> 8; };
@@ -119,6 +125,16 @@ I32 DotBytes(I32 sums, U32 weights, U32 x) {
   return sums + pairs(even(weights) * even(x)) + pairs(odd(weights) * odd(x));
 }
 
+#endif
+
+#ifndef JAXCAST_AVX2
+// With small weights, a lane's count of terms times the largest term must stay within this.
+constexpr uint64_t kLargestSmallDot = INT32_MAX;
+
+template <bool kSmall>
+I32 FinishDot(I32 sums) {
+  return sums;
+}
 #endif
 
 // Reads four words at `address(lane)` for each lane. Vector j has word j of each.

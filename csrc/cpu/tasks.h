@@ -1,9 +1,13 @@
 // Splits a product into tasks, and writes out a task's sums.
 #pragma once
 
+#include "cpu/simd_products.h"
 #include "cpu/weights.h"
 
 namespace jaxcast::cpu::JAXCAST_SET {
+
+// The vectors of outputs in a tile. Their sums for a few rows fill the registers.
+constexpr size_t kTileVectors = kRegisters / 8;
 
 // The rows that one task takes. Each task decodes its weights anew, so it should have many.
 constexpr uint64_t kMostRows = 256;
@@ -31,14 +35,26 @@ void InTasks(const Product& p, uint64_t step, const Threads& threads, Work work)
   // memory best, but their sums must stay in a cache: for one row, in the first level.
   const uint64_t cached_sums = most_rows == 1 ? 4096 : 32768;
   const uint64_t strips = workers * DivideUp(s.width * most_rows, workers * cached_sums);
-  const uint64_t share = s.sums_width ? kPanelRows : DivideUp(s.width, strips * step) * step;
-  const uint64_t shares = DivideUp(s.outputs(), share);
+  const uint64_t panels = workers * DivideUp(s.height, workers * kPanelRows);
+  const uint64_t unit = !s.sums_width ? step : most_rows == 1 ? 4 : kTileVectors * kLanes;
+  const uint64_t units = DivideUp(s.outputs(), unit),
+                 shares = Min(s.sums_width ? panels : strips, units);
   threads.Run(pieces.size() * shares, workers, [&](uint64_t task) {
     const Group& piece = pieces[task / shares];
-    const uint64_t begin = task % shares * share, end = Min(begin + share, s.outputs());
+    const uint64_t begin = task % shares * units / shares * unit;
+    const uint64_t end = Min((task % shares + 1) * units / shares * unit, s.outputs());
     work(s.sums_width ? Region{p, piece.matrix, begin, end, 0, s.width}
                       : Region{p, piece.matrix, 0, s.height, begin, end},
          piece);
+  });
+}
+
+// Calls `work(row)` for each row, on several threads if there are many.
+template <class Work>
+void ForEachRow(const ProductShape& s, const Threads& threads, Work work) {
+  const uint64_t bunch = DivideUp(4096, s.inputs());
+  threads.Run(DivideUp(s.rows, bunch), threads.count(), [&](uint64_t task) {
+    for (uint64_t row = task * bunch; row < Min(s.rows, (task + 1) * bunch); ++row) work(row);
   });
 }
 
@@ -48,7 +64,9 @@ template <size_t kRun>
 class Totals {
  public:
   Totals(const Region& region, const Group& group)
-      : stride(Vectors(region)), region_(region), group_(group), sums_(group.rows * stride) {}
+      : stride(Vectors(region)), region_(region), group_(group), sums_(group.rows * stride) {
+    std::fill_n(sums_.get(), group.rows * stride, F32{});
+  }
 
   F32* at(uint64_t row, uint64_t vector) { return &sums_[row * stride + vector]; }
 
@@ -84,7 +102,7 @@ class Totals {
 
   const Region& region_;
   const Group& group_;
-  std::vector<F32> sums_;
+  Scratch<F32> sums_;
 };
 
 // Calls `run(first, size)` for bunches of up to `kMost` rows, whose size is a constant. They are as

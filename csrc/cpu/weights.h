@@ -5,10 +5,12 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
+
+#include <utility>
 #include <vector>
 
 #include "cpu/decoders.h"
+#include "cpu/scratch.h"
 #include "cpu/sets.h"
 
 namespace jaxcast::cpu::JAXCAST_SET {
@@ -36,11 +38,6 @@ inline float Saturated(double value) {
   constexpr double kLargest = std::numeric_limits<float>::max();
   return static_cast<float>(std::clamp(value, -kLargest, kLargest));
 }
-
-// Vectors that are not initialised.
-using Scratch = std::unique_ptr<F32[]>;
-inline Scratch NewScratch(uint64_t floats) { return Scratch(new F32[DivideUp(floats, kLanes)]); }
-inline float* Floats(const Scratch& scratch) { return reinterpret_cast<float*>(scratch.get()); }
 
 // Puts whole steps of numbers into a decoder's order.
 template <size_t kRun>
@@ -95,7 +92,8 @@ class ScalePerLane {
 
   explicit ScalePerLane(const ProductShape& s) : steps_(DivideUp(s.width, kRun * kLanes)) {
     uint64_t column = 0, block = 0, block_end = s.block_width;
-    for (Step& step : steps_) {
+    for (uint64_t i = 0; column < s.width; ++i) {
+      Step& step = steps_[i];
       for (size_t lane = 0; lane < kLanes; ++lane, column += kRun) {
         if (column >= block_end && column < s.width) ++block, block_end += s.block_width;
         if (lane == 0) step.first_block = block;
@@ -128,7 +126,7 @@ class ScalePerLane {
   static void Arrange(const Region&, float*) {}
 
  private:
-  std::vector<Step> steps_;
+  Scratch<Step> steps_;
 };
 
 // For any other blocks: the scales are spread to one for each column, in the decoder's order.
@@ -196,14 +194,11 @@ class FastWeights {
   };
 
   FastWeights(const Region& region, const Decoder& decoder, const Layout& layout)
-      : reader{decoder, {layout, region}}, region_(region), row_length_(Layout::RowLength(region)) {
-    // Widening writes up to a batch too many, and a zero point may have a neighbour before it.
-    const uint64_t rows = Min(kTileDepth, region.bottom - region.top);
-    const uint64_t block_rows = (rows - 1) / region.product.shape.block_height + 2;
-    const uint64_t floats = block_rows * row_length_ + kBytes + 1;
-    scales_ = NewScratch(floats);
-    if (kOffsets) zero_points_ = NewScratch(floats);
-
+      : reader{decoder, {layout, region}},
+        region_(region),
+        row_length_(Layout::RowLength(region)),
+        scales_(MostBlocks()),
+        zero_points_(kOffsets ? MostBlocks() : 0) {
     // The tensor scale's exponent goes into the scales, which is exact. Its significand waits
     // until after the sum, so that no weight is rounded twice.
     const double tensor_scale = region.tensor_scale();
@@ -211,6 +206,9 @@ class FastWeights {
     const double power = BitCast<double>(BitCast<uint64_t>(tensor_scale) & 0x7FF0000000000000);
     factor_ = is_moderate_ ? static_cast<float>(power) * decoder.factor() : 0;
     last_factor = is_moderate_ ? static_cast<float>(tensor_scale / power) : 0;
+    // A sum of integers under narrow scales is far from float32's ends, so there all of it can
+    // wait.
+    if (Decoder::kGivesIntegers && !has_wide_scales()) last_factor *= std::exchange(factor_, 1);
   }
 
   // Fills in `rows` for up to `kTileDepth` rows. Returns false if a scale is too extreme.
@@ -225,8 +223,8 @@ class FastWeights {
     }
     const auto [elements, stride] = Elements(top, bottom);
     for (uint64_t i = 0, start = 0, within = top % height; i < bottom - top; ++i) {
-      rows[i] = {elements + i * stride, Floats(scales_) + start,
-                 kOffsets ? Floats(zero_points_) + start : nullptr};
+      rows[i] = {elements + i * stride, scales_.get() + start,
+                 kOffsets ? zero_points_.get() + start : nullptr};
       if (++within == height) within = 0, start += row_length_;
     }
     return true;
@@ -238,6 +236,14 @@ class FastWeights {
   float last_factor;  // by which the sums are yet to be multiplied
 
  private:
+  bool has_wide_scales() const { return region_.product.scale.bias > 63; }
+
+  // Widening writes up to a batch too many, and a zero point may have a neighbour before it.
+  uint64_t MostBlocks() const {
+    const uint64_t rows = Min(kTileDepth, region_.bottom - region_.top);
+    return ((rows - 1) / region_.product.shape.block_height + 2) * row_length_ + kBytes + 1;
+  }
+
   // Widens the panel's part of a per-block array, and calls `adjust(numbers, count, first)` on each
   // stretch of it. `first` counts the panel's blocks before that stretch.
   template <class Adjust>
@@ -251,7 +257,8 @@ class FastWeights {
       const uint64_t index = region_.BlockIndex(first_block_row_ + i, region_.first_block());
       if (array) {
         const uint64_t extra = format.bits == 4 ? index % 2 : 0;  // in the same byte
-        WidenToFloat32(format, array + index * format.stored_bits() / 8, count + extra, out);
+        const uint8_t* in = array + index * format.stored_bits() / 8;
+        WidenToFloat32(format, in, count + extra, out);
         if (extra) memmove(out, out + 1, count * sizeof(float));
       } else {
         std::fill(out, out + count, 0.0f);
@@ -264,10 +271,12 @@ class FastWeights {
   bool ReadScales() {
     bool all_usable = true;
     const Product& p = region_.product;
-    ReadBlocks(p.scale, p.scales, Floats(scales_),
+
+    ReadBlocks(p.scale, p.scales, scales_.get(),
                [&](float* scales, uint64_t count, uint64_t first) {
                  int32_t any_extreme = 0;
-                 for (uint64_t i = 0; i < count; ++i) any_extreme |= IsBeyond<90>(scales[i]);
+                 for (uint64_t i = 0; has_wide_scales() && i < count; ++i)
+                   any_extreme |= IsBeyond<90>(scales[i]);
                  for (uint64_t i = 0; any_extreme && all_usable && i < count; ++i) {
                    // A block of zeros has the smallest e8m0 scale. It is too common to take the
                    // slow way.
@@ -283,7 +292,7 @@ class FastWeights {
   void ReadZeroPoints() {
     const float offset = reader.decoder.offset();
     const Product& p = region_.product;
-    ReadBlocks(p.element, p.zero_points, Floats(zero_points_),
+    ReadBlocks(p.element, p.zero_points, zero_points_.get(),
                [=](float* out, uint64_t count, uint64_t) {
                  for (uint64_t i = 0; i < count; ++i) out[i] -= offset;
                });
@@ -335,7 +344,7 @@ class FastWeights {
 
   const Region& region_;
   const uint64_t row_length_;
-  Scratch scales_, zero_points_;
+  Scratch<float> scales_, zero_points_;
   std::vector<uint8_t> copy_;
   uint64_t first_block_row_ = 0, block_rows_ = 0;  // whose scales have been read
   float factor_;

@@ -21,21 +21,14 @@ from narrow_cases import (
     with_part,
 )
 
-from jaxcast import Quantized, ScaledFormat
-from jaxcast._backends.custom_call import format_struct
+from jaxcast import Quantized, ScaledFormat, quantize
 from jaxcast._formats.formats import format_of
 from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.product import FactorAxes
-from jaxcast._matmul.routes.frozen.kernel_plan import plan
+from jaxcast._matmul.routes.frozen.kernel_plan import description, plan
 
 pytestmark = [pytest.mark.sweep, pytest.mark.once, pytest.mark.xdist_group("simulated products")]
 
-#: The members of `ProductShape` in csrc/cpu/product.h, in order.
-SHAPE = (
-    *("matrices", "height", "width", "block_matrices", "block_height", "block_width"),
-    *("sums_width", "has_zero_points", "tensor_scale_matrices", "batch", "picked_matrices"),
-    *("rows", "is_ragged", "row_block", "rounding"),
-)
 INTEGER_FORMATS = [
     "nvfp4",
     "mxfp4",
@@ -56,29 +49,30 @@ class Case(NamedTuple):
     roundings: tuple = ()
     indices: Any = None
     sizes: Any = None
+    block: int = 0  # in which the kernel is to round float32 rows to int8
 
 
 def serialized(case, *settings):
-    x, q, summed, roundings, indices, sizes = case
+    x, q, summed, roundings, indices, sizes, block = case
     frozen = Frozen(q, indices, tuple(map(np.dtype, roundings)))
     *batch, height, width = range(len(frozen.shape))
     kept, summed = ((height,), (width,)) if summed else ((width,), (height,))
     shape = plan(frozen, FactorAxes(tuple(batch), kept, summed)).sizes
-    shape |= {"rows": x.shape[0], "is_ragged": sizes is not None, "row_block": 0}
+    shape |= {"rows": x.shape[0], "is_ragged": sizes is not None}
+    shape |= {"row_block": block, "rounds_rows": block > 0}
     rows = x, None
     if isinstance(x, Quantized):
         rows = x.data, x.scale
         shape["row_block"] = x.shape[1] if x.format.block == -1 else x.format.block
     parts = q.data, q.scale, q.zero_point, q.tensor_scale, *rows, indices, sizes
     arrays = [b"" if part is None else pack(np.asarray(part)) for part in parts]
-    header = [n for part in parts[:2] for n in format_struct(format_of(part.dtype)).values()]
-    header += [*map(shape.get, SHAPE), *settings, *map(len, arrays)]
+    header = [*description(q, shape).tolist(), *settings, *map(len, arrays)]
     return np.array(header, np.uint64).tobytes() + b"".join(arrays)
 
 
 @pytest.fixture(scope="module")
 def program(pytestconfig):
-    kernels = ["products.cc", "integer_products.cc", "sources.cc"]
+    kernels = ["products.cc", "integer_products.cc", "rounded_rows.cc", "sources.cc"]
     return sanitized.program(pytestconfig, "multiply.cc", kernels)
 
 
@@ -108,7 +102,8 @@ def check(multiply, cases, **settings):
 
 
 def int8_rows(count, length, block=-1):
-    return drawn(ScaledFormat("int8", block), (count, length), seed=1)
+    rows = drawn(ScaledFormat("int8", block), (count, length), seed=1)
+    return with_part(rows, "data", rows.data == -128, -127)
 
 
 SHAPES = [(67, 131), (3, 1), (1, 33), (34, 128), (66, 254), (5, 577), (9, 31), (261, 17)]
@@ -175,22 +170,46 @@ def test_integers_in_every_format_and_layout(multiply):
     for format, summed, block in itertools.product(INTEGER_FORMATS, (0, 1), (-1, 32, 40)):
         q = weight_for(format, next(shapes), summed)
         cases.append((int8_rows(next(rows), q.shape[summed], block), q, summed))
+        cases.append((int8_rows(1, q.shape[summed], block), q, summed))
     check(multiply, cases, in_integers=True)
 
 
 def test_the_largest_integers_sum_exactly(multiply):
     """An instruction that saturates at 16 bits, or mistakes -128, would show."""
-    cases = []
-    for element, summed, input in itertools.product(("int8", "uint8", "int4"), (0, 1), (-128, 127)):
-        least, most = format_of(np.dtype(element)).min, format_of(np.dtype(element)).max
+    cases, elements = [], ("int8", "uint8", "int4", "float4_e2m1fn")
+    for element, summed, rows, input in itertools.product(
+        elements, (0, 1), (1, 2), (-128, -127, 127)
+    ):
+        most, is_float = format_of(np.dtype(element)).max, "float" in element
+        least = -most if is_float else format_of(np.dtype(element)).min
         for code, zero_point in [(least, most), (most, least)]:
-            q = drawn(ScaledFormat(element, -1, zero_point=True), (2, 256)[:: summed or -1], summed)
-            x = with_part(with_part(int8_rows(2, 256), "data", ..., input), "scale", ..., 1)
-            for part, value in [("data", code), ("zero_point", zero_point), ("scale", 1)]:
-                q = with_part(q, part, ..., value)
-            cases.append(((x, q, summed), 256 * input * (code - zero_point)))
-    results = multiply([case for case, _ in cases], in_integers=True)
+            format = ScaledFormat(element, -1, zero_point=not is_float)
+            q = drawn(format, (2, 256)[:: summed or -1], summed)
+            q = with_part(with_part(q, "data", ..., code), "scale", ..., 1)
+            q = q if is_float else with_part(q, "zero_point", ..., zero_point)
+            x = with_part(with_part(int8_rows(rows, 256), "data", ..., input), "scale", ..., 1)
+            cases.append(((x, q, summed), 256 * input * (code if is_float else code - zero_point)))
+    results = multiply([case for case, _ in cases])
     assert [set(got.flat) for got in results] == [{want} for _, want in cases]
+
+
+@pytest.mark.parametrize("block", [5, 32, 77])
+def test_rows_are_rounded_as_quantize_rounds_them(multiply, block):
+    """The weights are a multiple of the identity, so a result shows one element and its scale."""
+    rng, format = np.random.default_rng(0), ScaledFormat("int8", block)
+    identity = with_part(drawn(ScaledFormat("int8", -1), (77, 77)), "data", ..., np.eye(77))
+    ties = np.resize([127, *(np.arange(-4, 4) + 0.5)], 77)
+    cases = []
+    for exponent in (-149, -143, -130, -120, -101, -99, -20, 0, 29, 100, 120):
+        x = np.vstack([rng.uniform(-255, 255, (4, 77)), ties, np.zeros(77)]) * 2.0**exponent
+        x = x.astype(np.float32)
+        if exponent == 0:
+            x[0, 3], x[1, 40] = np.nan, -np.inf
+        q = with_part(identity, "scale", ..., 2.0 ** np.clip(-exponent, -100, 100))
+        cases += [Case(x, q, 1, block=block), Case(jax.device_get(quantize(x, format)), q, 1)]
+    results = multiply(cases, threads=2)
+    for got, want in zip(results[::2], results[1::2], strict=True):
+        np.testing.assert_array_equal(got, want)
 
 
 def test_int8_rows_that_integers_do_not_suit(multiply):

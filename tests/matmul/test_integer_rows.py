@@ -1,6 +1,6 @@
-"""Under a recipe that rounds the rows to int8, the CPU's kernel is given them as integers."""
+"""Under a recipe that rounds the rows to int8, the CPU's kernel multiplies integers."""
 
-import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from narrow_cases import INT4, OUT_IN, assert_product, drawn, matrix_numbers, va
 
 from jaxcast import Recipe, ScaledFormat, dequantizing, dot_general, quantize
 from jaxcast._backends import libraries
+from jaxcast._matmul.routes.frozen import kernel
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or not libraries.is_usable("cpu"), reason="needs the CPU library"
@@ -27,10 +28,10 @@ def rounded(x, block):
 
 
 def run(function, *arguments):
-    """The result, and the dtype of the rows in each call of the kernel."""
-    lowered = jax.jit(function).lower(*arguments)
-    call = rf"custom_call @{libraries.PRODUCT_TARGET}\(.*? : \(tensor<\d+x\d+x(\w+)>"
-    return lowered.compile()(*arguments), re.findall(call, lowered.as_text())
+    """The result, and for each call of the kernel whether its rows are int8."""
+    with mock.patch.object(kernel, "description", wraps=kernel.description) as spy:
+        result = jax.jit(function)(*arguments)
+    return result, [call.args[1]["row_block"] > 0 for call in spy.call_args_list]
 
 
 @BLOCKS
@@ -44,14 +45,24 @@ def test_a_dot_under_vmap(block, format, summed):
         return dot_general(x, q, numbers, recipe=recipe(block))
 
     got, rows = run(jax.vmap(product, (0, None)), x, q)
-    assert rows == ["i8"]
+    assert rows == [True]
     assert_product(got.reshape(10, 72), rounded(x, block).reshape(10, 72), values(q), numbers)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("scale", "rule"), [("bfloat16", None), ("float32", "toward_zero")])
+def test_other_scales(scale, rule):
+    q, x, format = drawn(INT4, (8, 72)), normal(3, 72), ScaledFormat("int8", 16, scale=scale)
+    recipe = Recipe(format, None, None, scale_rounding=rule)
+    got, rows = run(lambda x, q: dot_general(x, q, OUT_IN, recipe=recipe), x, q)
+    assert rows == [True]
+    assert_product(got, values(quantize(x, format, scale_rounding=rule)), values(q), OUT_IN)
 
 
 def test_rows_are_not_rounded_without_a_recipe():
     q, x = drawn(INT4, (8, 64)), normal(3, 64)
     got, rows = run(lambda x, q: dot_general(x, q, OUT_IN), x, q)
-    assert rows == ["f32"]
+    assert rows == [False]
     assert_product(got, x, values(q), OUT_IN)
 
 
@@ -61,7 +72,7 @@ def test_a_ragged_dot(block):
     q, x = drawn(INT4, (3, 64, 9), 1), normal(7, 64)
     product = dequantizing(lax.ragged_dot, recipe=recipe(block))
     got, rows = run(product, x, q, np.int32([2, 0, 4]))
-    assert rows == ["i8"]
+    assert rows == [True]
     for group, expert in [(slice(0, 2), 0), (slice(2, 6), 2)]:
         assert_product(got[group], rounded(x, block)[group], values(q)[expert], matrix_numbers(0))
     assert not got[6].any()
@@ -97,5 +108,5 @@ def test_the_backward_product(block):
         return jax.vjp(lambda x: dot_general(x, q, OUT_IN, recipe=both), x)[1](g)[0]
 
     got, rows = run(backward, x, q, g)
-    assert set(rows) == {"i8"}
+    assert set(rows) == {True}
     assert_product(got, rounded(g, block), values(q), matrix_numbers(0))

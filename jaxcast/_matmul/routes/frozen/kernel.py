@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast._backends import choice, custom_call, libraries
+from jaxcast._backends import choice, libraries
 from jaxcast._cast.astype import astype
 from jaxcast._cast.operands import optional
-from jaxcast._formats.formats import format_of
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._matmul.operations import RHS, RaggedDot
 from jaxcast._matmul.product import FactorAxes, in_order
 from jaxcast._matmul.rounding import Rounder
-from jaxcast._matmul.routes.frozen.kernel_plan import KernelPlan, plan
+from jaxcast._matmul.routes.frozen.kernel_plan import KernelPlan, description, plan
 from jaxcast._matmul.routes.task import Task
-from jaxcast._scaled.quantized import blocks_in
 
 
 def suits(task: Task) -> bool:
@@ -66,6 +64,7 @@ def multiply(task: Task) -> Array:
     rows, row_scales, row_block = _rows(task, call)
     group_sizes = [astype(sizes, np.int32, overflow="saturate") for sizes in task.rest]
     sizes = call.sizes | {"rows": len(rows), "is_ragged": len(task.rest), "row_block": row_block}
+    sizes["rounds_rows"] = row_block > 0 and row_scales is None
 
     matrix_axes = call.matrix_axes if product.is_dot else []
     shape = [frozen.shape[axis] for axis in matrix_axes]
@@ -83,9 +82,7 @@ def multiply(task: Task) -> Array:
         *optional(row_scales),
         *optional(frozen.layer),
         *group_sizes,
-        element=_struct(custom_call.format_struct(format_of(q.data.dtype))),
-        scale=_struct(custom_call.format_struct(format_of(q.scale.dtype))),
-        shape=_struct(sizes),
+        description=description(q, sizes),
     )
 
     if summed := _summed_matrix_axes(task, call):
@@ -104,22 +101,36 @@ def gives_int8_rows(rounder: Rounder) -> bool:
     return format.element == "int8" and isinstance(format.block, int) and rounder.key is None
 
 
-def _rows(task: Task, call: KernelPlan) -> tuple[Array, Array | None, int]:
-    """The rows as a matrix. If they are int8, also their scales and how many elements share one."""
-    first, summed = task.first, task.axes[1].summed
+class _Rows(NamedTuple):
+    """A matrix. If it is int8, or is to be rounded to int8, `block` elements share a scale."""
+
+    values: Array
+    scales: Array | None = None
+    block: int = 0
+
+
+def _rows(task: Task, call: KernelPlan) -> _Rows:
+    first, summed, rounder = task.first, task.axes[1].summed, task.first.rounder
+    # A recipe's blocks follow the summed axes in the product's order, and the kernel in memory's.
+    is_in_order = list(summed) == sorted(summed) and not _summed_matrix_axes(task, call)
+    if rounder is not None and gives_int8_rows(rounder) and is_in_order:
+        assert first.original is not None
+        return _rounded(rounder, _as_matrix(task, call, first.original))
     if first.scale is not None and first.values.dtype == np.int8:
         rows = _as_matrix(task, call, first.values)
         scales = _as_matrix(task, call, jnp.broadcast_to(first.scale, first.values.shape))[:, :1]
-        return rows, scales, rows.shape[1]
+        return _Rows(rows, scales, rows.shape[1])
+    return _Rows(_as_matrix(task, call, astype(task.dense_rows(), np.float32)))
 
-    # A recipe's blocks follow the summed axes in the product's order, and the kernel in memory's.
-    is_in_order = list(summed) == sorted(summed) and not _summed_matrix_axes(task, call)
-    if first.rounder is not None and gives_int8_rows(first.rounder) and is_in_order:
-        assert first.original is not None
-        q = first.rounder.quantized(_as_matrix(task, call, first.original), _MATRIX)
-        block = blocks_in(q).block_shape(q.shape)[1]
-        return q.data, astype(q.scale, np.float32), block
-    return _as_matrix(task, call, astype(task.dense_rows(), np.float32)), None, 0
+
+def _rounded(rounder: Rounder, x: Array) -> _Rows:
+    """The kernel can round under the default scales, and does so in a fraction of XLA's time."""
+    format: Any = rounder.format
+    block = x.shape[1] if format.block == -1 else min(format.block, x.shape[1])
+    if format.scale == "float32" and rounder.scale_rounding in (None, "nearest_even"):
+        return _Rows(astype(x, np.float32, overflow="saturate_keep_inf"), None, block)
+    q = rounder.quantized(x, _MATRIX)
+    return _Rows(q.data, astype(q.scale, np.float32), block)
 
 
 _MATRIX = FactorAxes(batch=(), kept=(0,), summed=(1,))
@@ -138,7 +149,3 @@ def _as_matrix(task: Task, call: KernelPlan, x: Array) -> Array:
     places = [wanted.index(names[axis]) for axis in range(x.ndim)]
     rows = lax.broadcast_in_dim(in_order(x, places), [lengths[it] for it in wanted], sorted(places))
     return rows.reshape(-1, math.prod(lengths[axis] for axis in inputs))
-
-
-def _struct(members: dict[str, int]) -> dict[str, Any]:
-    return {name: np.uint64(value) for name, value in members.items()}

@@ -10,10 +10,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from jaxcast._backends.custom_call import format_struct
 from jaxcast._formats.formats import Float, Format, format_of
 from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.product import FactorAxes
-from jaxcast._scaled.quantized import blocks_in
+from jaxcast._scaled.quantized import Quantized, blocks_in
 
 #: `WeightRounding` of csrc/cpu/product.h, by the dtypes that the weights are rounded to in turn.
 _ROUNDINGS = {
@@ -23,6 +26,20 @@ _ROUNDINGS = {
     ("float32", "bfloat16"): 3,
     ("float32", "float16"): 4,
 }
+
+
+#: The members of `ProductShape` there, in order.
+_SHAPE = (
+    *("matrices", "height", "width", "block_matrices", "block_height", "block_width"),
+    *("sums_width", "has_zero_points", "tensor_scale_matrices", "batch", "picked_matrices"),
+    *("rows", "is_ragged", "row_block", "rounds_rows", "rounding"),
+)
+
+
+def description(q: Quantized, sizes: dict[str, int]) -> np.ndarray[Any, Any]:
+    """The `Description` of csrc/cpu/handler.cc: two formats, and a `ProductShape`."""
+    element, scale = (format_struct(format_of(part.dtype)) for part in (q.data, q.scale))
+    return np.array([*element.values(), *scale.values(), *(sizes[it] for it in _SHAPE)], np.uint64)
 
 
 class KernelPlan(NamedTuple):
