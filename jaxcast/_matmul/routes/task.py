@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxcast import _jax
+from jaxcast._jax.partitioner import can_call_back
 from jaxcast._matmul.factors import Factor
 from jaxcast._matmul.product import FactorAxes, Product
 from jaxcast._xla import gpus
@@ -21,11 +22,12 @@ class Machine(NamedTuple):
     is_partitioned: bool = False
     has_block_scaled_cores: bool = False
     ignores_float8_precision: bool = False
+    reaches_shards: bool = False  # whether a route can have a function run on each device's shards
 
     @staticmethod
     def of(ctx: _jax.Context) -> Machine:
         facts = _jax.is_partitioned, gpus.has_block_scaled_cores, gpus.ignores_float8_precision
-        return Machine(_jax.platform(ctx), *(fact(ctx) for fact in facts))
+        return Machine(_jax.platform(ctx), *(fact(ctx) for fact in (*facts, can_call_back)))
 
 
 class Task(NamedTuple):
