@@ -51,9 +51,10 @@ struct Description {
 bool IsSound(const Format& element, const Format& scale, const ProductShape& s) {
   const bool is_known = IsKnown(element) && element.bits >= 4 && element.bits <= 8 &&
                         IsKnown(scale) && scale.is_float() && scale.bits >= 8 && scale.bits <= 32;
-  const uint64_t least = std::min(
-      {s.batch, s.rows, s.height, s.width, s.block_matrices, s.block_height, s.block_width});
+  const uint64_t least =
+      std::min({s.batch, s.height, s.width, s.block_matrices, s.block_height, s.block_width});
   return is_known && least > 0 && (s.row_block || !s.rounds_rows) &&
+         (s.rows || (s.sums_width && !s.row_block && !s.is_ragged)) &&
          s.rounding <= kToFloat32ThenFloat16 &&
          (s.picked_matrices ? s.picked_matrices : s.batch) <= s.matrices;
 }
@@ -76,7 +77,7 @@ ffi::Error MultiplyOnCpu(ffi::AnyBuffer rows, ffi::AnyBuffer elements, ffi::AnyB
 
   const bool has_int8_rows = s.row_block && !s.rounds_rows;
   bool fits = rows.element_type() == (has_int8_rows ? ffi::S8 : ffi::F32) &&
-              out->element_count() == s.rows * s.outputs();
+              out->element_count() == s.results();
   const auto data = [&](const ffi::AnyBuffer& buffer, uint64_t count) {
     fits = fits && buffer.element_count() == count;
     return static_cast<const uint8_t*>(buffer.untyped_data());

@@ -23,7 +23,7 @@ struct ProductShape {
   uint64_t tensor_scale_matrices;  // how many share a tensor scale, or 0 if there is none
   uint64_t batch;                  // how many matrices the product takes
   uint64_t picked_matrices;        // how many each index picks, or 0 if there are no indices
-  uint64_t rows;                   // in all
+  uint64_t rows;                   // in all. With none, the result is the weights' own values
   uint64_t is_ragged;              // 1 if group sizes share out the rows, and 0 if equally
   uint64_t row_block;    // for int8 rows, how many elements share a scale. 0 for float32 rows
   uint64_t rounds_rows;  // 1 if the rows are float32, and yet to be rounded to such int8 ones
@@ -31,6 +31,7 @@ struct ProductShape {
 
   uint64_t inputs() const { return sums_width ? width : height; }
   uint64_t outputs() const { return sums_width ? height : width; }
+  uint64_t results() const { return rows ? rows * outputs() : batch * height * width; }
   uint64_t row_scales() const { return row_block ? DivideUp(inputs(), row_block) : 0; }
 };
 
@@ -55,7 +56,7 @@ inline std::vector<Group> GroupsOf(const ProductShape& s, const int32_t* indices
   std::vector<Group> groups;
   groups.reserve(s.batch);
   for (uint64_t i = 0, row = 0; i < s.batch; ++i) {
-    uint64_t matrix = i, rows = s.rows / s.batch;
+    uint64_t matrix = i, rows = s.rows ? s.rows / s.batch : 1;
     if (const uint64_t span = s.picked_matrices) {
       matrix = std::clamp<int64_t>(indices[i / span], 0, s.matrices / span - 1) * span + i % span;
     }
@@ -96,6 +97,7 @@ struct ProductKernels {
 
   void Multiply(Product p, const Threads& threads) const {
     const ProductShape& s = p.shape;
+    if (s.rows == 0) return in_floats(p, threads);
     const Scratch<int8_t> elements(s.rounds_rows ? s.rows * s.inputs() : 0);
     const Scratch<uint32_t> scales(s.rounds_rows ? s.rows * s.row_scales() : 0);
     if (s.rounds_rows) {

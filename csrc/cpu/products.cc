@@ -1,6 +1,7 @@
 // Products with narrow weights, summed in float32: which decoder and which loops each one takes.
 #include "cpu/float_tiles.h"
 #include "cpu/one_row.h"
+#include "cpu/wide_copy.h"
 
 namespace jaxcast::cpu::JAXCAST_SET {
 namespace {
@@ -48,7 +49,8 @@ class LoneRows {
   static std::vector<uint64_t> Find(const Product& p) {
     std::vector<uint64_t> rows;
     for (const Group& group : p.groups) {
-      if (group.rows == 1 && p.shape.sums_width) rows.push_back(group.first_row);
+      if (group.rows == 1 && p.shape.sums_width && p.shape.rows > 0)
+        rows.push_back(group.first_row);
     }
     return rows;
   }
@@ -66,8 +68,10 @@ void MultiplyWith(const Product& p, const float* x, const Threads& threads) {
   const Layout layout(s);
   const LoneRows<kRun> lone_rows(p, x);
   InTasks(p, kRun * kLanes, threads, [&](const Region& region, const Group& group) {
-    const float* own = x + group.first_row * s.inputs();
     const auto sum = [&](auto&& weights) {
+      if (s.rows == 0)
+        return WriteWeights(weights, region, p.out + group.first_row * s.height * s.width);
+      const float* own = x + group.first_row * s.inputs();
       if (group.rows > 1 || s.rounding != kMayStayExact) {
         return s.sums_width ? SumAlongWidth(weights, region, group, own)
                             : SumAlongHeight(weights, region, group, own);

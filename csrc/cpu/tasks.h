@@ -77,7 +77,8 @@ class Totals {
     for (uint64_t m = 0; m < group_.rows; ++m) {
       float* __restrict out = region_.product.out + (group_.first_row + m) * s.outputs() + first;
       float* __restrict sums = reinterpret_cast<float*>(at(m, 0));
-      for (uint64_t i = 0; !s.sums_width && i < count; i += kRun * kLanes) PutInOrder(sums + i);
+      for (uint64_t i = 0; !s.sums_width && i < count; i += kRun * kLanes)
+        PutInOrder<kRun>(sums + i);
       for (uint64_t i = 0; i < count; ++i) out[i] = sums[i] * factor;
     }
   }
@@ -89,15 +90,6 @@ class Totals {
     if (region.product.shape.sums_width) return kPanelRows / kLanes;
     // One more, since a power of two would put all rows in one set of the cache.
     return DivideUp(region.right - region.left, kRun * kLanes) * kRun + 1;
-  }
-
-  static void PutInOrder(float* __restrict sums) {
-    float step[kRun * kLanes];
-    memcpy(step, sums, sizeof(step));
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      JAXCAST_UNROLL
-      for (size_t j = 0; j < kRun; ++j) sums[lane * kRun + j] = step[j * kLanes + lane];
-    }
   }
 
   const Region& region_;

@@ -50,6 +50,17 @@ void Interleave(const float* __restrict in, uint64_t steps, float* __restrict ou
   }
 }
 
+// Takes one step of numbers out of a decoder's order.
+template <size_t kRun>
+void PutInOrder(float* __restrict numbers) {
+  float step[kRun * kLanes];
+  memcpy(step, numbers, sizeof(step));
+  for (size_t lane = 0; lane < kLanes; ++lane) {
+    JAXCAST_UNROLL
+    for (size_t j = 0; j < kRun; ++j) numbers[lane * kRun + j] = step[j * kLanes + lane];
+  }
+}
+
 // The part of one matrix that a task works on. Its first column starts a step.
 struct Region {
   const Product& product;

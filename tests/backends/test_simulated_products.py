@@ -84,10 +84,13 @@ def multiply(request, program):
         cases = [Case(*case) for case in cases]
         settings = sanitized.SETS.index(request.param), threads, in_integers
         output = np.frombuffer(program([serialized(it, *settings) for it in cases]), np.float32)
-        ends = np.cumsum([it.x.shape[0] * it.q.shape[-1 - it.summed] for it in cases])
+        shapes = [(it.x.shape[0], it.q.shape[-1 - it.summed]) for it in cases]
+        shapes = [
+            shape if shape[0] else it.q.shape for shape, it in zip(shapes, cases, strict=True)
+        ]
+        ends = np.cumsum([np.prod(shape) for shape in shapes])
         assert output.size == ends[-1]
-        results = zip(np.split(output, ends[:-1]), cases, strict=True)
-        return [result.reshape(case.x.shape[0], -1) for result, case in results]
+        return list(map(np.reshape, np.split(output, ends[:-1]), shapes))
 
     return run
 
@@ -245,6 +248,15 @@ def test_rounded_weights(multiply):
         with np.errstate(invalid="ignore"):
             want = (x[:, :, None] * (weight.T if summed else weight)).sum(1)
         np.testing.assert_array_equal(got, want)
+
+
+def test_no_rows_give_the_weights(multiply):
+    shapes, roundings = itertools.cycle(SHAPES), itertools.cycle([(), (), *ROUNDINGS, ()])
+    weights = [weight_for(f, (2, *next(shapes)), axis) for f in KERNEL_FORMATS for axis in (1, 2)]
+    weights += [q for name, (q, _) in extreme_cases(1).items() if "least" not in name]
+    cases = [Case(normal(0, 1), q, 1, next(roundings)) for q in weights]
+    for got, case in zip(multiply(cases, threads=2), cases, strict=True):
+        np.testing.assert_array_equal(got, rounded_values(case.q, case.roundings or ["float32"]))
 
 
 @pytest.mark.parametrize("summed", [0, 1])

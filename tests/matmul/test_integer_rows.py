@@ -11,7 +11,7 @@ from narrow_cases import INT4, OUT_IN, assert_product, drawn, matrix_numbers, va
 
 from jaxcast import Recipe, ScaledFormat, dequantizing, dot_general, quantize
 from jaxcast._backends import libraries
-from jaxcast._matmul.routes.frozen import kernel
+from jaxcast._matmul.routes.frozen import kernel_call
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or not libraries.is_usable("cpu"), reason="needs the CPU library"
@@ -29,7 +29,7 @@ def rounded(x, block):
 
 def run(function, *arguments):
     """The result, and for each call of the kernel whether its rows are int8."""
-    with mock.patch.object(kernel, "description", wraps=kernel.description) as spy:
+    with mock.patch.object(kernel_call, "description", wraps=kernel_call.description) as spy:
         result = jax.jit(function)(*arguments)
     return result, [call.args[1]["row_block"] > 0 for call in spy.call_args_list]
 

@@ -9,7 +9,14 @@ from jax import Array
 
 from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.routes import block_scaled, sums
-from jaxcast._matmul.routes.frozen import by_channel, in_sum, kernel, on_shards, widened
+from jaxcast._matmul.routes.frozen import (
+    by_channel,
+    in_sum,
+    kernel,
+    on_shards,
+    widened,
+    widened_by_kernel,
+)
 from jaxcast._matmul.routes.task import Task
 
 
@@ -39,6 +46,7 @@ ROUTES = (
     ProductRoute(block_scaled.multiply, object, _CUDA, _ANY, block_scaled.suits),
     ProductRoute(kernel.multiply, Frozen, _CPU, _ANY, kernel.suits),
     ProductRoute(lambda it: on_shards.multiply(it, computed), Frozen, _CPU, _ANY, on_shards.suits),
+    ProductRoute(widened_by_kernel.as_a_factor, Frozen, _CPU, _ANY, widened_by_kernel.suits),
     ProductRoute(widened.as_a_factor, Frozen, _ALL, _ANY, lambda task: not task.product.is_dot),
     ProductRoute(by_channel.scales_before, Frozen, _NOT_CPU, _ANY, by_channel.suits_a_cotangent),
     ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.suits_narrow_rows),

@@ -47,7 +47,7 @@ int main() {
       if (size && fread(array.data(), 1, size, stdin) != size) return 1;
     }
     const cpu::ProductShape& shape = header.shape;
-    std::vector<float> out(shape.rows * shape.outputs(), 1e30f);
+    std::vector<float> out(shape.results(), 1e30f);
     const auto integers = [&](int i) { return reinterpret_cast<const int32_t*>(arrays[i].data()); };
     const cpu::Product product{header.element,
                                header.scale,

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcast._backends import choice, libraries
+from jaxcast._backends import choice
 from jaxcast._cast.astype import astype
-from jaxcast._cast.operands import optional
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._matmul.operations import RHS, RaggedDot
 from jaxcast._matmul.product import FactorAxes, in_order
 from jaxcast._matmul.rounding import Rounder
-from jaxcast._matmul.routes.frozen.kernel_plan import KernelPlan, description, plan
+from jaxcast._matmul.routes.frozen.kernel_call import Rows, run
+from jaxcast._matmul.routes.frozen.kernel_plan import KernelPlan, plan
 from jaxcast._matmul.routes.task import Task
 
 
@@ -59,31 +58,14 @@ def _summed_matrix_axes(task: Task, call: KernelPlan) -> list[int]:
 
 def multiply(task: Task) -> Array:
     product, frozen, (x_axes, axes) = task.product, task.second, task.axes
-    q, call = frozen.stack, plan(frozen, axes)
+    call = plan(frozen, axes)
     assert call is not None
-    rows, row_scales, row_block = _rows(task, call)
-    group_sizes = [astype(sizes, np.int32, overflow="saturate") for sizes in task.rest]
-    sizes = call.sizes | {"rows": len(rows), "is_ragged": len(task.rest), "row_block": row_block}
-    sizes["rounds_rows"] = row_block > 0 and row_scales is None
-
     matrix_axes = call.matrix_axes if product.is_dot else []
     shape = [frozen.shape[axis] for axis in matrix_axes]
     shape += [task.first.values.shape[axis] for axis in x_axes.kept]
     shape += [frozen.shape[axis] for axis in call.output_axes]
-    kernel = jax.ffi.ffi_call(
-        libraries.PRODUCT_TARGET, jax.ShapeDtypeStruct(shape, np.float32), vmap_method="sequential"
-    )
-    result = kernel(
-        rows,
-        q.data,
-        q.scale,
-        *optional(q.zero_point),
-        *optional(q.tensor_scale),
-        *optional(row_scales),
-        *optional(frozen.layer),
-        *group_sizes,
-        description=description(q, sizes),
-    )
+    group_sizes = [astype(sizes, np.int32, overflow="saturate") for sizes in task.rest]
+    result = run(call, frozen, _rows(task, call), shape, group_sizes)
 
     if summed := _summed_matrix_axes(task, call):
         result = result.sum(summed)
@@ -101,15 +83,7 @@ def gives_int8_rows(rounder: Rounder) -> bool:
     return format.element == "int8" and isinstance(format.block, int) and rounder.key is None
 
 
-class _Rows(NamedTuple):
-    """A matrix. If it is int8, or is to be rounded to int8, `block` elements share a scale."""
-
-    values: Array
-    scales: Array | None = None
-    block: int = 0
-
-
-def _rows(task: Task, call: KernelPlan) -> _Rows:
+def _rows(task: Task, call: KernelPlan) -> Rows:
     first, summed, rounder = task.first, task.axes[1].summed, task.first.rounder
     # A recipe's blocks follow the summed axes in the product's order, and the kernel in memory's.
     is_in_order = list(summed) == sorted(summed) and not _summed_matrix_axes(task, call)
@@ -119,18 +93,18 @@ def _rows(task: Task, call: KernelPlan) -> _Rows:
     if first.scale is not None and first.values.dtype == np.int8:
         rows = _as_matrix(task, call, first.values)
         scales = _as_matrix(task, call, jnp.broadcast_to(first.scale, first.values.shape))[:, :1]
-        return _Rows(rows, scales, rows.shape[1])
-    return _Rows(_as_matrix(task, call, astype(task.dense_rows(), np.float32)))
+        return Rows(rows, scales, rows.shape[1])
+    return Rows(_as_matrix(task, call, astype(task.dense_rows(), np.float32)))
 
 
-def _rounded(rounder: Rounder, x: Array) -> _Rows:
+def _rounded(rounder: Rounder, x: Array) -> Rows:
     """The kernel can round under the default scales, and does so in a fraction of XLA's time."""
     format: Any = rounder.format
     block = x.shape[1] if format.block == -1 else min(format.block, x.shape[1])
     if format.scale == "float32" and rounder.scale_rounding in (None, "nearest_even"):
-        return _Rows(astype(x, np.float32, overflow="saturate_keep_inf"), None, block)
+        return Rows(astype(x, np.float32, overflow="saturate_keep_inf"), None, block)
     q = rounder.quantized(x, _MATRIX)
-    return _Rows(q.data, astype(q.scale, np.float32), block)
+    return Rows(q.data, astype(q.scale, np.float32), block)
 
 
 _MATRIX = FactorAxes(batch=(), kept=(0,), summed=(1,))
