@@ -9,21 +9,25 @@ template <class Weights>
 JAXCAST_LOOP void DotPanel(Weights& weights, const typename Weights::Row* rows, uint64_t count,
                            const F32* x, uint64_t steps, float* __restrict out) {
   auto reader = weights.reader;
-  for (uint64_t i = 0; i < count; ++i) {
-    const auto row = rows[i];
-    F32 sums[4] = {};  // several, so that no addition waits for the last
+  // Two rows go together, so that no addition waits for the last.
+  for (uint64_t i = 0; i < count; i += 2) {
+    const uint64_t next = Min(i + 1, count - 1);
+    const auto first = rows[i], second = rows[next];
+    F32 sums[2] = {};
     for (uint64_t step = 0; step < steps; ++step) {
-      Prefetch(row.elements, step * kBytes + 2048);
-      reader.Read(row, step, [&](int j, F32 values) {
-        sums[j % 4] = MultiplyAdd(values, x[step * Weights::kRun + j], sums[j % 4]);
-      });
+      Prefetch(first.elements, 2 * step * kBytes + 4096);
+      if (kBytes > 32) Prefetch(first.elements, (2 * step + 1) * kBytes + 4096);
+      sums[0] = reader.AddDot(first, step, x + step * Weights::kRun, sums[0]);
+      sums[1] = reader.AddDot(second, step, x + step * Weights::kRun, sums[1]);
     }
-    out[i] = Sum((sums[0] + sums[1]) + (sums[2] + sums[3])) * weights.last_factor;
+    out[i] = Sum(sums[0]) * weights.last_factor;
+    out[next] = Sum(sums[1]) * weights.last_factor;
   }
   weights.reader = reader;
 }
 
-// For weights stored as [out, in]. `x` is in the decoder's order, and padded with zeros.
+// For weights stored as [out, in]. `x` is in the decoder's order, padded with zeros, and far from
+// float32's ends.
 template <class Weights>
 bool SumOneRowAlongWidth(Weights& weights, const Region& region, const Group& group, const F32* x) {
   const ProductShape& s = region.product.shape;

@@ -23,13 +23,14 @@ std::vector<float> DequantizedRows(const Product& p) {
   return rows;
 }
 
-// The row of each group that has just one: in a decoder's order, and padded with zeros.
+// The row of each group that has just one, unless it has an extreme value: in a decoder's order,
+// and padded with zeros.
 template <size_t kRun>
 class LoneRows {
  public:
   LoneRows(const Product& p, const float* x)
       : steps_(DivideUp(p.shape.width, kRun * kLanes)),
-        rows_(Find(p)),
+        rows_(Find(p, x)),
         values_(rows_.size() * steps_ * kRun) {
     const uint64_t width = p.shape.width, length = steps_ * kRun * kLanes;
     const Scratch<float> padded(length);
@@ -40,17 +41,21 @@ class LoneRows {
     }
   }
 
+  // Null for any other row.
   const F32* operator[](uint64_t row) const {
     const size_t i = std::lower_bound(rows_.begin(), rows_.end(), row) - rows_.begin();
-    return &values_[i * steps_ * kRun];
+    return i < rows_.size() && rows_[i] == row ? &values_[i * steps_ * kRun] : nullptr;
   }
 
  private:
-  static std::vector<uint64_t> Find(const Product& p) {
+  static std::vector<uint64_t> Find(const Product& p, const float* x) {
     std::vector<uint64_t> rows;
     for (const Group& group : p.groups) {
-      if (group.rows == 1 && p.shape.sums_width && p.shape.rows > 0)
-        rows.push_back(group.first_row);
+      if (group.rows > 1 || !p.shape.sums_width || p.shape.rows == 0) continue;
+      int32_t any_extreme = 0;
+      const float* row = x + group.first_row * p.shape.width;
+      for (uint64_t i = 0; i < p.shape.width; ++i) any_extreme |= IsBeyond<100>(row[i]);
+      if (!any_extreme) rows.push_back(group.first_row);
     }
     return rows;
   }
@@ -72,12 +77,14 @@ void MultiplyWith(const Product& p, const float* x, const Threads& threads) {
       if (s.rows == 0)
         return WriteWeights(weights, region, p.out + group.first_row * s.height * s.width);
       const float* own = x + group.first_row * s.inputs();
-      if (group.rows > 1 || s.rounding != kMayStayExact) {
-        return s.sums_width ? SumAlongWidth(weights, region, group, own)
-                            : SumAlongHeight(weights, region, group, own);
+      const bool is_one_row = group.rows == 1 && s.rounding == kMayStayExact;
+      if (!s.sums_width) {
+        return is_one_row ? SumOneRowAlongHeight(weights, region, group, own)
+                          : SumAlongHeight(weights, region, group, own);
       }
-      return s.sums_width ? SumOneRowAlongWidth(weights, region, group, lone_rows[group.first_row])
-                          : SumOneRowAlongHeight(weights, region, group, own);
+      const F32* lone_row = is_one_row ? lone_rows[group.first_row] : nullptr;
+      return lone_row ? SumOneRowAlongWidth(weights, region, group, lone_row)
+                      : SumAlongWidth(weights, region, group, own);
     };
     if (!sum(FastWeights<Decoder, Layout, kOffsets>(region, decoder, layout))) {
       sum(ExactWeights<kRun>(region));

@@ -202,6 +202,21 @@ class FastWeights {
         use(j, (kOffsets ? values - zero_points[j] : values) * scales[j]);
       });
     }
+
+    // Adds the products of a step with `x`. Where a run has one scale, its sum is scaled once, so
+    // `x` must be far from float32's ends.
+    F32 AddDot(const Row& row, uint64_t step, const F32* x, F32 total) {
+      F32 sum{};
+      if constexpr (std::is_same_v<Layout, ScalePerLane<kRun>>) {
+        const F32 zero_points = kOffsets ? layout.At(row.zero_points, step, 0) : F32{};
+        decoder.Decode(Load<U32>(row.elements + step * kBytes), [&](int j, F32 values) {
+          sum = MultiplyAdd(kOffsets ? values - zero_points : values, x[j], sum);
+        });
+        return MultiplyAdd(sum, layout.At(row.scales, step, 0), total);
+      }
+      Read(row, step, [&](int j, F32 values) { sum = MultiplyAdd(values, x[j], sum); });
+      return total + sum;
+    }
   };
 
   FastWeights(const Region& region, const Decoder& decoder, const Layout& layout)
@@ -381,6 +396,12 @@ class ExactWeights {
       F32 values[kRun] = {};
       Dequantize(*region, row.index, region->left + step * kRun * kLanes, values);
       for (size_t j = 0; j < kRun; ++j) use(j, values[j]);
+    }
+
+    F32 AddDot(const Row& row, uint64_t step, const F32* x, F32 total) const {
+      F32 sum{};
+      Read(row, step, [&](int j, F32 values) { sum = MultiplyAdd(values, x[j], sum); });
+      return total + sum;
     }
   };
 
