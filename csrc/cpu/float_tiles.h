@@ -77,6 +77,7 @@ bool SumAlongWidth(Weights& weights, const Region& region, const Group& group, c
 
   Totals<kRun> totals(region, group);
   const WeightRounder<kRun> rounder(region, weights.last_factor);
+  const uint64_t ahead = AheadInPanel(region);
   TileColumn decoded[kRun], tile[kTileVectors];
   for (uint64_t left = 0; left < width; left += kTileDepth) {
     const uint64_t depth = Min(kTileDepth, width - left);
@@ -84,7 +85,7 @@ bool SumAlongWidth(Weights& weights, const Region& region, const Group& group, c
       for (size_t v = 0; v < kTileVectors; ++v) {
         for (uint64_t k = 0; k < depth; k += kStep) {
           const uint64_t row = first + v * kLanes, step = (left + k) / kStep;
-          DecodeStep(weights, rows + row, kLanes, step, 256, decoded);
+          DecodeStep(weights, rows + row, kLanes, step, ahead, decoded);
           rounder.Round(region.top + row, kLanes, step, decoded);
           TransposeStep<kRun>(decoded, tile[v] + k);
         }

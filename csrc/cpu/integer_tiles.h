@@ -143,11 +143,13 @@ void AddTile(const Tile& tile, const Rows& rows, const Group& group, Totals<kRun
 
 template <class Decoder, class Row>
 JAXCAST_LOOP void DecodeAlongWidth(const Decoder decoder, const Row* rows, uint64_t left,
-                                   uint64_t depth, U32* __restrict out) {
+                                   uint64_t depth, uint64_t ahead, U32* __restrict out) {
   constexpr uint64_t kPerByte = Decoder::kRun / 4;
   const uint8_t* starts[kLanes];
   for (size_t lane = 0; lane < kLanes; ++lane) starts[lane] = rows[lane].elements + left / kPerByte;
   for (uint64_t i = 0; i * kPerByte < depth; i += 16) {
+    // Four of these steps read a line of the cache from each row.
+    for (size_t lane = i / 16 % 4; lane < kLanes; lane += 4) Prefetch(starts[lane], i + ahead);
     const auto vectors = LoadTransposed([&](int lane) { return starts[lane] + i; });
     JAXCAST_UNROLL
     for (const U32 words : vectors) {
@@ -188,6 +190,7 @@ bool SumAlongWidth(Weights& weights, const Region& region, const Group& group, c
   TransposeScalings<kOffsets>(rows, blocks, decoder.offset(), table.get());
 
   Totals<Weights::kRun> totals(region, group);
+  const uint64_t ahead = AheadInPanel(region);
   TileColumn bytes[kColumns];
   const Scaling* scalings[kLongestStretch / kShortestStretch];
   for (uint64_t left = 0, block = 0; left < s.width; left += kLongestStretch) {
@@ -198,7 +201,7 @@ bool SumAlongWidth(Weights& weights, const Region& region, const Group& group, c
     }
     for (uint64_t first = 0; first * kLanes < count; first += kTileVectors) {
       for (uint64_t v = first; v < first + kTileVectors; ++v) {
-        DecodeAlongWidth(decoder, rows + v * kLanes, left, depth, bytes[v]);
+        DecodeAlongWidth(decoder, rows + v * kLanes, left, depth, ahead, bytes[v]);
       }
       AddTile<kOffsets>({bytes, scalings, first, left, depth}, x, group, totals, first);
     }

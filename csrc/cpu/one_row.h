@@ -29,12 +29,16 @@ JAXCAST_LOOP void DotPanel(Weights& weights, const typename Weights::Row* rows, 
 // For weights stored as [out, in]. `x` is in the decoder's order, padded with zeros, and far from
 // float32's ends.
 template <class Weights>
-bool SumOneRowAlongWidth(Weights& weights, const Region& region, const Group& group, const F32* x) {
+bool SumEachRowAlongWidth(Weights& weights, const Region& region, const Group& group,
+                          const F32* x) {
   const ProductShape& s = region.product.shape;
   typename Weights::Row rows[kPanelRows];
   if (!weights.Prepare(region.top, region.bottom, rows)) return false;
-  DotPanel(weights, rows, region.bottom - region.top, x, DivideUp(s.width, Weights::kRun * kLanes),
-           region.product.out + group.first_row * s.height + region.top);
+  const uint64_t steps = DivideUp(s.width, Weights::kRun * kLanes);
+  for (uint64_t m = 0; m < group.rows; ++m) {
+    DotPanel(weights, rows, region.bottom - region.top, x + m * steps * Weights::kRun, steps,
+             region.product.out + (group.first_row + m) * s.height + region.top);
+  }
   return !weights.saw_nonfinite();
 }
 

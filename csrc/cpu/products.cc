@@ -23,8 +23,8 @@ std::vector<float> DequantizedRows(const Product& p) {
   return rows;
 }
 
-// The row of each group that has just one, unless it has an extreme value: in a decoder's order,
-// and padded with zeros.
+// The rows of each group that has too few to pay for a tile, unless one has an extreme value: in a
+// decoder's order, and padded with zeros.
 template <size_t kRun>
 class LoneRows {
  public:
@@ -51,11 +51,12 @@ class LoneRows {
   static std::vector<uint64_t> Find(const Product& p, const float* x) {
     std::vector<uint64_t> rows;
     for (const Group& group : p.groups) {
-      if (group.rows > 1 || !p.shape.sums_width || p.shape.rows == 0) continue;
+      if (group.rows > 2 || !p.shape.sums_width || p.shape.rows == 0) continue;
       int32_t any_extreme = 0;
       const float* row = x + group.first_row * p.shape.width;
-      for (uint64_t i = 0; i < p.shape.width; ++i) any_extreme |= IsBeyond<100>(row[i]);
-      if (!any_extreme) rows.push_back(group.first_row);
+      for (uint64_t i = 0; i < group.rows * p.shape.width; ++i)
+        any_extreme |= IsBeyond<100>(row[i]);
+      for (uint64_t m = 0; !any_extreme && m < group.rows; ++m) rows.push_back(group.first_row + m);
     }
     return rows;
   }
@@ -77,14 +78,14 @@ void MultiplyWith(const Product& p, const float* x, const Threads& threads) {
       if (s.rows == 0)
         return WriteWeights(weights, region, p.out + group.first_row * s.height * s.width);
       const float* own = x + group.first_row * s.inputs();
-      const bool is_one_row = group.rows == 1 && s.rounding == kMayStayExact;
+      const bool is_exact = s.rounding == kMayStayExact;
       if (!s.sums_width) {
-        return is_one_row ? SumOneRowAlongHeight(weights, region, group, own)
-                          : SumAlongHeight(weights, region, group, own);
+        return is_exact && group.rows == 1 ? SumOneRowAlongHeight(weights, region, group, own)
+                                           : SumAlongHeight(weights, region, group, own);
       }
-      const F32* lone_row = is_one_row ? lone_rows[group.first_row] : nullptr;
-      return lone_row ? SumOneRowAlongWidth(weights, region, group, lone_row)
-                      : SumAlongWidth(weights, region, group, own);
+      const F32* lone = is_exact ? lone_rows[group.first_row] : nullptr;
+      return lone ? SumEachRowAlongWidth(weights, region, group, lone)
+                  : SumAlongWidth(weights, region, group, own);
     };
     if (!sum(FastWeights<Decoder, Layout, kOffsets>(region, decoder, layout))) {
       sum(ExactWeights<kRun>(region));

@@ -58,6 +58,13 @@ void ForEachRow(const ProductShape& s, const Threads& threads, Work work) {
   });
 }
 
+// How far ahead to prefetch in a panel's rows, in bytes. Short rows are too short for that, and so
+// fetch the next panel's.
+inline uint64_t AheadInPanel(const Region& region) {
+  const uint64_t row = region.product.shape.width * region.product.element.stored_bits() / 8;
+  return row <= 2048 ? (region.bottom - region.top) * row : 512;
+}
+
 // The sums of a task, for each of its rows. For weights stored as [in, out], they are in the
 // decoder's order.
 template <size_t kRun>

@@ -15,7 +15,7 @@ bool WriteWeights(Weights& weights, const Region& region, float* out) {
   const WeightRounder<kRun> rounder(region, weights.last_factor);
   TileColumn decoded[kRun];
   for (uint64_t left = 0; left < width; left += kStep) {
-    DecodeStep(weights, rows, count, left / kStep, 256, decoded);
+    DecodeStep(weights, rows, count, left / kStep, AheadInPanel(region), decoded);
     rounder.Round(region.top, count, left / kStep, decoded);
     for (uint64_t i = 0; i < count; ++i) {
       float step[kStep];
