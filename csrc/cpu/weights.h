@@ -5,13 +5,10 @@
 #pragma once
 
 #include <algorithm>
-
 #include <utility>
 #include <vector>
 
-#include "cpu/decoders.h"
-#include "cpu/scratch.h"
-#include "cpu/sets.h"
+#include "cpu/scale_layouts.h"
 
 namespace jaxcast::cpu::JAXCAST_SET {
 
@@ -19,159 +16,6 @@ namespace jaxcast::cpu::JAXCAST_SET {
 constexpr uint64_t kPanelRows = 64;
 // The inputs of a tile. No reader is prepared for more rows than this.
 constexpr uint64_t kTileDepth = 128;
-
-constexpr Format kFloat32{Kind::kIeee, 32, 23, 127, 0x7F7FFFFF};
-
-// Whether a scale lies outside 2^±kExponent. NaN does not: it reaches the sums by itself.
-template <int kExponent>
-bool IsBeyond(float scale) {
-  const int32_t magnitude = BitCast<int32_t>(scale) & 0x7FFFFFFF;
-  const bool is_tiny = (magnitude > 0) & (magnitude < ((127 - kExponent) << 23));
-  return is_tiny | ((magnitude > ((127 + kExponent) << 23)) & (magnitude <= 0x7F800000));
-}
-
-// The rule of `dequantize`: the exact product, and then that rounded once.
-inline double Scaled(double steps, double scale) {
-  return std::isfinite(scale) ? steps * scale : NAN;
-}
-inline float Saturated(double value) {
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  return static_cast<float>(std::clamp(value, -kLargest, kLargest));
-}
-
-// Puts whole steps of numbers into a decoder's order.
-template <size_t kRun>
-void Interleave(const float* __restrict in, uint64_t steps, float* __restrict out) {
-  for (uint64_t step = 0; step < steps; ++step, in += kRun * kLanes, out += kRun * kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      JAXCAST_UNROLL
-      for (size_t j = 0; j < kRun; ++j) out[j * kLanes + lane] = in[lane * kRun + j];
-    }
-  }
-}
-
-// Takes one step of numbers out of a decoder's order.
-template <size_t kRun>
-void PutInOrder(float* __restrict numbers) {
-  float step[kRun * kLanes];
-  memcpy(step, numbers, sizeof(step));
-  for (size_t lane = 0; lane < kLanes; ++lane) {
-    JAXCAST_UNROLL
-    for (size_t j = 0; j < kRun; ++j) numbers[lane * kRun + j] = step[j * kLanes + lane];
-  }
-}
-
-// The part of one matrix that a task works on. Its first column starts a step.
-struct Region {
-  const Product& product;
-  uint64_t matrix, top, bottom, left, right;
-
-  uint64_t ElementIndex(uint64_t row, uint64_t column) const {
-    return (matrix * product.shape.height + row) * product.shape.width + column;
-  }
-  uint64_t BlockIndex(uint64_t block_row, uint64_t block_column) const {
-    const ProductShape& s = product.shape;
-    const uint64_t above = matrix / s.block_matrices * DivideUp(s.height, s.block_height);
-    return (above + block_row) * DivideUp(s.width, s.block_width) + block_column;
-  }
-  uint64_t first_block() const { return left / product.shape.block_width; }
-  uint64_t blocks_across() const {
-    return DivideUp(right, product.shape.block_width) - first_block();
-  }
-
-  double tensor_scale() const {
-    const uint64_t sharing = product.shape.tensor_scale_matrices;
-    return sharing ? ValueAt(kFloat32, product.tensor_scales, matrix / sharing) : 1;
-  }
-
-  __attribute__((noinline)) double ExactValue(uint64_t row, uint64_t column) const {
-    const Product& p = product;
-    const uint64_t block = BlockIndex(row / p.shape.block_height, column / p.shape.block_width);
-    const double zero_point = p.zero_points ? ValueAt(p.element, p.zero_points, block) : 0;
-    return Scaled(ValueAt(p.element, p.elements, ElementIndex(row, column)) - zero_point,
-                  ValueAt(p.scale, p.scales, block) * tensor_scale());
-  }
-};
-
-// For blocks that hold whole runs: each lane picks its block's scale.
-template <size_t kRun>
-class ScalePerLane {
- public:
-  static bool Applies(const ProductShape& s) {
-    return s.block_width % kRun == 0 || s.block_width >= s.width;
-  }
-
-  explicit ScalePerLane(const ProductShape& s) : steps_(DivideUp(s.width, kRun * kLanes)) {
-    uint64_t column = 0, block = 0, block_end = s.block_width;
-    for (uint64_t i = 0; column < s.width; ++i) {
-      Step& step = steps_[i];
-      for (size_t lane = 0; lane < kLanes; ++lane, column += kRun) {
-        if (column >= block_end && column < s.width) ++block, block_end += s.block_width;
-        if (lane == 0) step.first_block = block;
-        step.lanes[lane] = static_cast<uint32_t>(block - step.first_block);
-      }
-    }
-  }
-
-  struct Step {
-    U32 lanes;
-    uint64_t first_block;
-  };
-
-  class InRegion {
-   public:
-    InRegion(const ScalePerLane& layout, const Region& region)
-        : steps_(&layout.steps_[region.left / (kRun * kLanes)]),
-          first_block_(region.first_block()) {}
-
-    F32 At(const float* numbers, uint64_t step, int) const {
-      return Pick(numbers + (steps_[step].first_block - first_block_), steps_[step].lanes);
-    }
-
-   private:
-    const Step* steps_;
-    uint64_t first_block_;
-  };
-
-  static uint64_t RowLength(const Region& region) { return region.blocks_across(); }
-  static void Arrange(const Region&, float*) {}
-
- private:
-  Scratch<Step> steps_;
-};
-
-// For any other blocks: the scales are spread to one for each column, in the decoder's order.
-template <size_t kRun>
-class ScalePerColumn {
- public:
-  explicit ScalePerColumn(const ProductShape&) {}
-
-  struct InRegion {
-    InRegion(const ScalePerColumn&, const Region&) {}
-
-    F32 At(const float* numbers, uint64_t step, int j) const {
-      return Load<F32>(numbers + (step * kRun + j) * kLanes);
-    }
-  };
-
-  static uint64_t RowLength(const Region& region) {
-    return DivideUp(region.right - region.left, kRun * kLanes) * kRun * kLanes;
-  }
-
-  // On entry, the row starts with a number for each block.
-  static void Arrange(const Region& region, float* row) {
-    const uint64_t block_width = region.product.shape.block_width, length = RowLength(region);
-    const uint64_t columns = region.right - region.left, skipped = region.left % block_width;
-    for (uint64_t i = columns; block_width > 1 && i-- > 0;)
-      row[i] = row[(skipped + i) / block_width];
-    std::fill(row + columns, row + length, 0.0f);
-    for (uint64_t i = 0; i < length; i += kRun * kLanes) {
-      float step[kRun * kLanes];
-      memcpy(step, row + i, sizeof(step));
-      Interleave<kRun>(step, 1, row + i);
-    }
-  }
-};
 
 // Decodes in registers, and multiplies by float32 scales. That is exact only for finite elements
 // and for scales far from float32's ends, so the caller checks `Prepare` and `saw_nonfinite`.
