@@ -143,8 +143,11 @@ def _attention(
             lax.dynamic_update_slice(cache.values, values[None], corner),
         )
         keys, values = cache.keys[index], cache.values[index]
-    scores = jnp.einsum("tkgd,ksd->kgts", queries, keys) / config.head_width**0.5
-    is_visible = jnp.arange(keys.shape[1]) <= positions[:, None]
-    shares = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
-    mixed = jnp.einsum("kgts,ksd->tkgd", shares, values)
-    return _linear(layer, "self_attn.o_proj", mixed.reshape(len(x), -1)), cache
+    # In a long text, the scores are the largest array. So all else is done before or after them.
+    queries = queries.transpose(1, 2, 0, 3) / config.head_width**0.5
+    scores = jnp.einsum("kgtd,ksd->kgts", queries, keys)
+    scores += jnp.where(jnp.arange(keys.shape[1]) <= positions[:, None], 0, -jnp.inf)
+    shares = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = jnp.einsum("kgts,ksd->kgtd", shares, values) / shares.sum(-1, keepdims=True)
+    mixed = mixed.transpose(2, 0, 1, 3).reshape(len(x), -1)
+    return _linear(layer, "self_attn.o_proj", mixed), cache
