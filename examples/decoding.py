@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import llama
 import numpy as np
 from tqdm import tqdm
@@ -41,7 +42,7 @@ class Decoder:
             params = arranged(params)
             vectors, cache = llama.read(config, params, token[None], cache, position)
             scores = llama.logits(params, vectors)[0]
-            return scores.argmax(), scores.max(), cache
+            return jnp.where(jnp.isfinite(scores.max()), scores.argmax(), -1), cache
 
         def fill(params: llama.Params, cache: llama.Cache, tokens: Any, start: Any) -> Any:
             return llama.read(config, arranged(params), tokens, cache, start)[1]
@@ -62,8 +63,8 @@ class Decoder:
 
     def next_token(self, token: int, position: int) -> int:
         arguments = self._params, self._cache, np.int32(token), np.int32(position)
-        best, score, self._cache = self._step(*arguments)
-        if not np.isfinite(score):
+        best, self._cache = self._step(*arguments)
+        if int(best) < 0:
             raise ValueError("The model gives NaN or infinity, so its weights are damaged.")
         return int(best)
 
