@@ -18,7 +18,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from timing import against, race, table
 from tqdm import tqdm
 
@@ -36,8 +35,6 @@ import quantize_model
 TEXT = topics["objects"] + topics["execmodel"]
 #: Enough to calibrate on, where it is not the quality that is measured.
 SHORT_SAMPLE = calibration.DEFAULT_TEXT[:2000]
-#: The most rows for which a product takes the route that decoding takes.
-FEW_ROWS = 8
 CACHE_LENGTH = 128
 FOUR_BITS = ("int4", "mxfp4", "nvfp4")
 
@@ -51,21 +48,6 @@ def text_windows(folder: Path, count: int, length: int) -> np.ndarray:
 def perplexity(loss: Any, params: llama.Params, windows: np.ndarray) -> float:
     params = jax.device_put(params)
     return math.exp(np.mean([loss(params, window) for window in windows]))
-
-
-def _loss_as_decoded(config: llama.Config, params: llama.Params, tokens: jax.Array) -> jax.Array:
-    """`llama.loss`, through the cache and a few tokens at a time, as decoding computes it."""
-
-    def piece(cache: llama.Cache, inputs: Any) -> Any:
-        start, given, wanted = inputs
-        vectors, cache = llama.read(config, params, given, cache, start)
-        scores = jax.nn.log_softmax(llama.logits(params, vectors))
-        return cache, -jnp.take_along_axis(scores, wanted[:, None], axis=1)
-
-    length = len(tokens) - 1
-    given, wanted = tokens[:-1].reshape(-1, FEW_ROWS), tokens[1:].reshape(-1, FEW_ROWS)
-    starts = jnp.arange(0, length, FEW_ROWS)
-    return lax.scan(piece, llama.empty_cache(config, length), (starts, given, wanted))[1].mean()
 
 
 def _load(folder: Path) -> tuple[llama.Config, dict[str, Any]]:
@@ -87,7 +69,7 @@ def formats_table(
     """Targets: faster than float32; in 4 bits, 1.5 times as fast in a quarter of the memory."""
     (config, tensors), windows = _load(folder), text_windows(folder, 2, length)
     dense_loss = jax.jit(functools.partial(llama.loss, config))
-    narrow_loss = jaxcast.dequantizing(functools.partial(_loss_as_decoded, config))
+    narrow_loss = jaxcast.dequantizing(functools.partial(llama.loss, config))
 
     dense = model_folder.unrolled(config, tensors)
     exact = perplexity(dense_loss, model_folder.stacked(dense), windows)
