@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from timing import Call, jitted, race, table
+from timing import Call, against, jitted, race, table
 
 import jaxcast
 from jaxcast import ScaledFormat
@@ -27,6 +27,10 @@ FORMATS: dict[str, Any] = {
 LAYOUTS = {"[out, in]": 1, "[in, out]": 0}
 #: Six of these hold 277 MB in float32, and 39 MB in 4 bits.
 CHAIN = [(2048, 5632), (5632, 2048)] * 3
+#: For each count of rows, the most time that a product should take, over float32's.
+MANY_ROWS = {9: 0.9, 16: 0.9, 50: 1.0, 512: 1.1}
+#: The formats that are also timed with the rows rounded to int8.
+IN_INTEGERS = ("nvfp4", "int8 by channel")
 #: The inputs and outputs of a layer's matrices in SmolLM2-135M.
 SMALL_LAYER = [
     (576, 576),
@@ -109,9 +113,10 @@ def _pytorch(dense: list[Any], x: Any) -> dict[str, Call]:
     }
 
 
-def chain_table(*, peers: bool = True) -> str:
+def chain_table(counts: Iterable[int] = (1, 8), *, peers: bool = True) -> str:
     """Time over float32's, through a chain of weights that is too large for the cache."""
-    columns: dict[str, dict[str, float]] = {}
+    columns: dict[tuple[str, int], dict[str, float]] = {}
+    in_integers = functools.partial(jaxcast.dot_general, recipe="int8")
     for layout, summed in LAYOUTS.items():
         pair = [_weight(*shape, summed) for shape in CHAIN[:2]]
         dense = _own_copies(pair * 3)
@@ -119,25 +124,33 @@ def chain_table(*, peers: bool = True) -> str:
             name: _own_copies([_quantized(w, format, summed) for w in pair] * 3)
             for name, format in FORMATS.items()
         }
-        for count in (1, 8):
+        for count in counts:
             x = jax.device_put(_weight(count, CHAIN[0][0], 0))
             calls = {"float32": jitted(_chain(lax.dot_general, summed), x, dense)}
             for name, weights in narrow.items():
                 calls[name] = jitted(_chain(jaxcast.dot_general, summed), x, weights)
                 wide = [jaxcast.dequantize(q) for q in weights[:2]] * 3
-                _check(calls[name](), _chain(lax.dot_general, summed)(x, wide))
+                _check(calls[name]()[:16], _chain(lax.dot_general, summed)(x[:16], wide))
+            for name in IN_INTEGERS:
+                calls[f"{name}, int8 rows"] = jitted(_chain(in_integers, summed), x, narrow[name])
             if peers:
                 calls |= _qwix(dense, x, summed) | (_pytorch(dense, x) if summed else {})
-            columns[f"{layout}, {count} row{'s' * (count > 1)}"] = race(calls, rounds=7, burst=2)
+            columns[layout, count] = race(calls, rounds=7, burst=2)
 
-    def cell(times: dict[str, float], name: str) -> str:
+    def cell(times: dict[str, float], name: str, count: int) -> str:
         if name == "float32":
             return f"{times[name] * 1e3:.1f} ms"
-        return f"{times[name] / times['float32']:.2f}×" if name in times else ""
+        if name not in times:
+            return ""
+        ratio = times[name] / times["float32"]
+        return against(f"{ratio:.2f}×", ratio <= MANY_ROWS.get(count, np.inf))
 
-    names = next(iter(columns.values()))
-    rows = [[name, *(cell(times, name) for times in columns.values())] for name in names]
-    return table(["weights", *columns], rows)
+    rows = [
+        [name, *(cell(times, name, count) for (_, count), times in columns.items())]
+        for name in next(iter(columns.values()))
+    ]
+    header = [f"{layout}, {count} row{'s' * (count > 1)}" for layout, count in columns]
+    return table(["weights", *header], rows)
 
 
 def _small_layer(dot: Callable[[Any, Any], Any], x: Any, weights: list[Any]) -> Any:

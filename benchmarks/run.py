@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import casts
+import compiling_narrow
 import fast_paths
 import features
 import functions
@@ -124,6 +125,7 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield fast_paths.fast_paths_table(SIZE)
     if "narrow" in parts:
         yield narrow.chain_table()
+        yield narrow.chain_table(narrow.MANY_ROWS, peers=False)
         yield narrow.small_model_table()
     if "overheads" in parts:
         yield casts.overheads_table(SIZE)
@@ -135,6 +137,7 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield whole.programs_table(1024)
     if "compiling" in parts:
         yield whole.compile_table()
+        yield compiling_narrow.compiling_table()
     if "recipes" in parts:
         yield training.recipes_table(512, 1024)
     if "autocast" in parts:
