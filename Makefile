@@ -12,7 +12,7 @@ INSTALL = $(PIP) install --quiet --no-compile --constraint locks/$(LOCK).txt
 
 .PHONY: demo test lint test-exhaustive test-gpu bench bench-model bench-h100 notebooks locks
 .PHONY: train generate quantize test-sweeps test-versions test-peers test-h100 test-arm rehearse-gpu
-.PHONY: gpu-casts gpu-bandwidth gpu-products gpu-passes gpu-scaled gpu-rest
+.PHONY: gpu-casts gpu-bandwidth gpu-products gpu-passes gpu-scaled gpu-rest bench-llama-cpp
 .PRECIOUS: $(VENV)/.group-%
 
 demo: $(VENV)/.group-demo $(VENV)/.package
@@ -72,6 +72,12 @@ bench: $(VENV)/.group-bench $(VENV)/.package
 
 bench-model: $(VENV)/.group-bench $(VENV)/.package
 	$(BIN)/python benchmarks/language_model.py
+
+# Builds llama.cpp for this processor, which takes about 15 minutes the first time.
+$(VENV)/.group-llama-cpp: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
+$(VENV)/.group-llama-cpp: export PIP_NO_BINARY = llama-cpp-python
+bench-llama-cpp: $(VENV)/.package $(VENV)/.group-llama-cpp
+	$(BIN)/python benchmarks/beside_llama_cpp.py
 
 # JAX's CUDA plugin lags the newest JAX, so these two have an environment of their own.
 CUDA_LOCK = $(if $(filter oldest,$(LOCK)),oldest,cuda)

@@ -19,10 +19,12 @@ from jaxcast._selfcheck import samples
 Call = Callable[[], Any]
 
 
-def race(contenders: Mapping[str, Call], rounds: int = 15, burst: int = 4) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Call], rounds: int = 15, burst: int = 4, patience: float = 1
+) -> dict[str, float]:
     """Seconds for each call: the median over rounds of the best of a short burst.
 
-    Every round runs the contenders in a new order. A contender that has used a second sits out.
+    Every round runs the contenders in a new order. One that has used `patience` seconds sits out.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     spent = dict.fromkeys(contenders, 0.0)
@@ -33,7 +35,7 @@ def race(contenders: Mapping[str, Call], rounds: int = 15, burst: int = 4) -> di
         rng.shuffle(order)
         for name in order:
             samples = []
-            while len(samples) < burst and spent[name] < 1:
+            while len(samples) < burst and spent[name] < patience:
                 start = time.perf_counter()
                 contenders[name]()
                 samples.append(time.perf_counter() - start)
