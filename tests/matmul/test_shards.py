@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -34,6 +35,7 @@ from narrow_cases import (
 
 from jaxcast import Recipe, ScaledFormat, dequantizing, dot_general, fake_quantize
 from jaxcast._backends import choice, libraries
+from jaxcast._matmul.routes.frozen import kernel_call
 
 ALL = "a", "b"
 sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
@@ -200,19 +202,23 @@ def test_bfloat16_is_rounded_once_after_the_all_reduce():
 
 @pytest.mark.usefixtures("kernel")
 @pytest.mark.parametrize(
-    ("block", "length", "rows_dtype"),
-    [(32, 256, "s8"), sweep(-1, 256, "s8"), (32, 192, "f32")],
+    ("block", "length", "is_ragged", "row_block"),
+    [(32, 256, False, 32), (32, 192, False, 0), sweep(-1, 256, False, 64), sweep(-1, 256, True, 0)],
 )
-def test_int8_rows_are_rounded_as_on_one_device(block, length, rows_dtype):
-    """The kernel gets integers, unless the rows' blocks straddle shards."""
+def test_int8_rows_are_rounded_as_on_one_device(block, length, is_ragged, row_block):
+    """The kernel multiplies integers, unless it would have to round a block that straddles."""
     format = ScaledFormat("int8", block)
-    q, x = drawn(ScaledFormat("int8", 32), (16, length)), normal(3, length)
-    product = functools.partial(
-        dot_general, dimension_numbers=OUT_IN, recipe=Recipe(format, None, None)
-    )
-    got, executable = run(product, x, placed(q, None, ALL))
-    assert_product(got, jax.jit(lambda x: fake_quantize(x, format))(x), values(q), OUT_IN)
-    assert f"constraints={{{rows_dtype}[3," in kernel_calls(executable)[0]
+    q, x = drawn(ScaledFormat("int8", 32), (1, length, 16), axis=1), normal(3, length)
+
+    def product(x, w):
+        return lax.ragged_dot(x, w, np.int32([3])) if is_ragged else x @ w[0]
+
+    product = dequantizing(product, recipe=Recipe(format, None, None))
+    with mock.patch.object(kernel_call, "description", wraps=kernel_call.description) as spy:
+        got, _ = run(product, x, placed(q, None, ALL))
+    rounded = jax.jit(lambda x: fake_quantize(x, format))(x)
+    assert_product(got, rounded, values(q)[0], matrix_numbers(0))
+    assert {call.args[1]["row_block"] for call in spy.call_args_list} == {row_block}
 
 
 @pytest.mark.usefixtures("kernel")
