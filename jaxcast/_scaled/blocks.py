@@ -66,6 +66,20 @@ class Blocks(NamedTuple):
             parts.append([count, 1] if _splits(n, size) else [count])
         return per_block.reshape(_joined(parts))
 
+    def repeated(self, per_block: Array, shape: Shape) -> Array:
+        """As `spread`, but the result broadcasts to the elements' own shape.
+
+        So they need no `view`, which would gather them if a block straddled two shards.
+        """
+        for axis, (n, size) in enumerate(self._axes(shape)):
+            if size > 1 and per_block.shape[axis] not in (1, n):
+                before, (count, *after) = per_block.shape[:axis], per_block.shape[axis:]
+                runs = lax.expand_dims(per_block, [axis + 1])
+                runs = jnp.broadcast_to(runs, (*before, count, size, *after))
+                runs = runs.reshape(*before, count * size, *after)
+                per_block = lax.slice_in_dim(runs, 0, n, axis=axis)
+        return per_block
+
     def largest(self, *arrays: Array) -> list[Array]:
         """The maximum over each block, of arrays of unsigned integers."""
         shape, zero = arrays[0].shape, arrays[0].dtype.type(0)

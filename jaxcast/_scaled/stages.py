@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -170,11 +171,23 @@ def packed(x: Array, scales: Scales, key: Array | None = None) -> list[Array]:
 
 def unpacked(stage: Stage, x: Array, *rest: Array) -> tuple[Array, Scales, Array | None]:
     """From the primitive's operands: the elements' view, the scales to match, and the key."""
-    format, blocks, supply = stage.format, stage.blocks, iter(rest)
-    scale = blocks.spread(next(supply), x.shape)
-    tensor_scale = blocks.spread(next(supply), x.shape) if format.tensor_scale else None
-    zero_point = blocks.spread(next(supply), x.shape) if format.zero_point else None
-    return blocks.view(x), Scales(scale, tensor_scale, zero_point), next(supply, None)
+    blocks = stage.blocks
+    return blocks.view(x), *_scales_and_key(stage, lambda it: blocks.spread(it, x.shape), rest)
+
+
+def _in_place(stage: Stage, x: Array, *rest: Array) -> tuple[Array, Scales, Array | None]:
+    """As `unpacked`, but the elements keep their shape, so that none leaves its shard."""
+    return x, *_scales_and_key(stage, lambda it: stage.blocks.repeated(it, x.shape), rest)
+
+
+def _scales_and_key(
+    stage: Stage, spread: Callable[[Array], Array], operands: Sequence[Array]
+) -> tuple[Scales, Array | None]:
+    format, supply = stage.format, iter(operands)
+    scale = spread(next(supply))
+    tensor_scale = spread(next(supply)) if format.tensor_scale else None
+    zero_point = spread(next(supply)) if format.zero_point else None
+    return Scales(scale, tensor_scale, zero_point), next(supply, None)
 
 
 def run_stage(stage: Stage, x: Array, scales: Scales, key: Array | None = None) -> Array:
@@ -198,8 +211,10 @@ def _is_far_from_the_ends(factor: Array) -> Array:
 
 
 def _body(stage: Stage, platform: str, partitioned: bool, *operands: Array) -> Array:
+    unpack = _in_place if partitioned and isinstance(stage, DequantizeStage) else unpacked
+
     def compute(hardware: Hardware, *operands: Array) -> Array:
-        return stage.compute(hardware, *unpacked(stage, *operands))  # type: ignore[arg-type]
+        return stage.compute(hardware, *unpack(stage, *operands))  # type: ignore[arg-type]
 
     if partitioned:  # A block that straddles shards sends elements and zero points between them.
         operands = tuple(map(two_bits.as_bytes, operands))

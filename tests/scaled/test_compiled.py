@@ -11,6 +11,7 @@ from helpers import (
     normal,
     temporary_bytes,
 )
+from narrow_cases import drawn, values
 from ptx import xla
 from scaled_cases import COMMON, check, f32
 
@@ -60,6 +61,26 @@ def test_sharded(format, axis_type):
     assert not collectives(compiled(dequantize, q))
     if format.block not in (None, -1):
         assert not collectives(compiled(lambda x: quantize(x, format), x))
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize(
+    ("format", "shape", "spec"),
+    [
+        (ScaledFormat("float8_e4m3fn", (128, 128)), (768, 256), jax.P(("a", "b"))),
+        ("nvfp4", (64, 480), jax.P(None, ("a", "b"))),
+        (ScaledFormat("uint4", 32, zero_point=True), (64, 480), jax.P("a", "b")),
+    ],
+    ids=str,
+)
+def test_dequantizing_blocks_that_straddle_shards_moves_nothing(format, shape, spec, axis_type):
+    q = drawn(format, shape)
+    sharded = q.to_device(jax.NamedSharding(cpu_mesh(axis_type), spec))
+    got = dequantize(sharded)
+    assert_same(got, values(q).astype(np.float32))
+    assert got.sharding.is_equivalent_to(sharded.data.sharding, 2)
+    assert not collectives(compiled(dequantize, sharded))
+    assert temporary_bytes(dequantize, sharded) < q.data.size
 
 
 def test_shard_map_with_a_shared_scale():

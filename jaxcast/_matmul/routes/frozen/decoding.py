@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcast._cast.astype import astype
 from jaxcast._formats.parser import parse_scaled
@@ -24,16 +23,7 @@ from jaxcast._scaled.stages import DequantizeStage, Hardware
 
 def for_each_element(per_block: Array, q: Quantized) -> Array:
     """Repeats each block's entry for its elements. The result broadcasts to their shape."""
-    result = at_rank(per_block, q.ndim)
-    for axis, size in enumerate(blocks_in(q).block_shape(q.shape)):
-        if result.shape[axis] not in (1, q.shape[axis]):
-            before, (count, *after) = result.shape[:axis], result.shape[axis:]
-            runs = jnp.broadcast_to(
-                lax.expand_dims(result, [axis + 1]), (*before, count, size, *after)
-            )
-            result = runs.reshape(*before, count * size, *after)
-            result = lax.slice_in_dim(result, 0, q.shape[axis], axis=axis)
-    return result
+    return blocks_in(q).repeated(at_rank(per_block, q.ndim), q.shape)
 
 
 def decoder(q: Quantized, dtypes: Sequence[Any], platform: str) -> Callable[..., Array]:
