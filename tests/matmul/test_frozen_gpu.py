@@ -18,7 +18,7 @@ from narrow_cases import (
     weight_for,
 )
 
-from jaxcast import ScaledFormat
+from jaxcast import ScaledFormat, quantize
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,8 @@ from jaxcast import ScaledFormat
         (INT4, (40, 40), 0, 2),
         ("mxfp8_e4m3", (40, 40), 0, 1),
         (BY_CHANNEL, (5, 1), 1, 2),
+        (INT4, (40, 40), 0, 11),
+        pytest.param("mxfp4", (40, 40), 1, 16, marks=pytest.mark.sweep),
     ],
     ids=str,
 )
@@ -85,3 +87,27 @@ def test_h100_keeps_elements_narrow_when_scales_can_wait(element):
     x = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16)
     cost = h100.cost(lambda x, q: dot(x, q, OUT_IN, "bfloat16", precision=None), x, q)
     assert cost.temporary_bytes < 4096 * 4096, cost
+
+
+@pytest.mark.usefixtures("cuda_plugin")
+@pytest.mark.parametrize(
+    ("format", "summed"),
+    [
+        ("nvfp4", 0),
+        ("nvfp4", 1),
+        (INT4, 0),
+        (SQUARES, 1),
+        (BY_CHANNEL, 0),
+        (ScaledFormat("float4_e2m1fn", -1), 1),
+    ],
+    ids=str,
+)
+def test_h100_stores_no_weight_for_16_rows(format, summed):
+    import h100
+
+    axis = -1 if format == SQUARES else summed
+    q = jax.eval_shape(lambda: quantize(jnp.ones((4096, 4096)), format, axis=axis))
+    x = jax.ShapeDtypeStruct((16, 4096), jnp.bfloat16)
+    numbers = matrix_numbers(summed)
+    cost = h100.cost(lambda x, q: dot(x, q, numbers, "bfloat16", precision=None), x, q)
+    assert cost.temporary_bytes < 4096 * 4096 / 2, cost

@@ -39,18 +39,26 @@ class ProductRoute(NamedTuple):
 
 _CPU, _CUDA, _NOT_CPU, _ALL = ("cpu",), ("cuda",), ("cuda", "other"), ("cpu", "cuda", "other")
 #: Up to this many rows, a product costs what it takes to read the weights, so those stay narrow.
-_FEW, _ANY = 8, None
+#: On a GPU, that holds for several rows too.
+_FEW, _SEVERAL, _ANY = 8, 16, None
+
+
+def _with_the_table(route: Callable[..., Array]) -> Callable[[Task], Array]:
+    """For a route that makes its product of other products."""
+    return lambda task: route(task, computed)
+
 
 #: A product takes the first route that fits it.
 ROUTES = (
     ProductRoute(block_scaled.multiply, object, _CUDA, _ANY, block_scaled.suits),
     ProductRoute(kernel.multiply, Frozen, _CPU, _ANY, kernel.suits),
-    ProductRoute(lambda it: on_shards.multiply(it, computed), Frozen, _CPU, _ANY, on_shards.suits),
+    ProductRoute(_with_the_table(on_shards.multiply), Frozen, _CPU, _ANY, on_shards.suits),
     ProductRoute(widened_by_kernel.as_a_factor, Frozen, _CPU, _ANY, widened_by_kernel.suits),
     ProductRoute(widened.as_a_factor, Frozen, _ALL, _ANY, lambda task: not task.product.is_dot),
     ProductRoute(by_channel.scales_before, Frozen, _NOT_CPU, _ANY, by_channel.suits_a_cotangent),
     ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.suits_narrow_rows),
     ProductRoute(in_sum.multiply, Frozen, _ALL, _FEW),
+    ProductRoute(in_sum.multiply, Frozen, _CUDA, _SEVERAL, by_channel.would_be_stored_wide),
     ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.scales_can_wait),
     ProductRoute(widened.multiply, Frozen, _ALL),
     ProductRoute(sums.of_wide_floats, Factor, _CPU),

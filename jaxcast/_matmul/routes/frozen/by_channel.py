@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxcast._cast.astype import astype
+from jaxcast._cast.operands import is_real_float
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.operations import RESULT
 from jaxcast._matmul.routes.frozen.decoding import for_each_element
-from jaxcast._matmul.routes.scaling import FLOAT32_RANGE
+from jaxcast._matmul.routes.scaling import FLOAT8, FLOAT32_RANGE
 from jaxcast._matmul.routes.task import Task
 from jaxcast._scaled.elements import is_moderate
 from jaxcast._scaled.quantized import Quantized, blocks_in
@@ -35,6 +36,12 @@ def _scales(q: Quantized, spanned: Sequence[int]) -> Array:
 def scales_can_wait(task: Task) -> bool:
     """Whether each sum has one scale."""
     return _has_one_scale_along(task.second, task.axes[1].summed)
+
+
+def would_be_stored_wide(task: Task) -> bool:
+    """Whether a GPU's dot needs a wide copy. It widens only integers and the usual fp8 itself."""
+    dtype = task.second.stack.data.dtype
+    return not (scales_can_wait(task) and (dtype.name in FLOAT8 or not is_real_float(dtype)))
 
 
 def suits_narrow_rows(task: Task) -> bool:

@@ -13,31 +13,40 @@ from jax import Array, lax
 from jaxcast._bits import lanes
 from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import format_of
+from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.product import in_order, joined
 from jaxcast._matmul.routes.frozen.decoding import decoded, decoder, for_each_element
 from jaxcast._matmul.routes.task import Task
 from jaxcast._scaled.quantized import Quantized
 
+#: If a GPU's sum reads each 4-bit code more often than this, XLA first stores them all as bytes.
+_REREADS = 8
+
 
 def multiply(task: Task) -> Array:
     product, platform, (x_axes, axes) = task.product, task.target.platform, task.axes
-    x, q = astype(task.dense_rows(), product.sum_dtype), task.second.weights()
-    dtypes, shared = (*task.second.roundings, x.dtype), sorted(axes.batch + axes.summed)
+    x, frozen = astype(task.dense_rows(), product.sum_dtype), task.second
+    dtypes, shared = (*frozen.roundings, x.dtype), sorted(axes.batch + axes.summed)
     partner = dict(zip(axes.batch + axes.summed, x_axes.batch + x_axes.summed, strict=True))
     rows = joined(x, [x_axes.kept, *([partner[axis]] for axis in shared)])
 
-    def sums_of(rows: Array) -> Array:
+    def sums_of(rows: Array, frozen: Frozen) -> Array:
         """One reduction for all of these rows, so that the weights are read and decoded once."""
+        q = frozen.weights()
         spread = [lax.broadcast_in_dim(row, q.shape, shared) for row in rows]
         if platform == "cuda":
             return jnp.stack(_sums_decoded_by_reducer(spread, q, dtypes, axes.summed))
         return jnp.stack(_sums(spread, decoded(q, dtypes, platform), axes.summed))
 
-    if platform == "cuda" and q.ndim - 1 not in axes.summed:
+    if platform == "cuda" and len(frozen.shape) - 1 not in axes.summed:
         # XLA fuses a sum down columns only if its state is under 12 bytes, so take one row each.
-        sums = jax.vmap(lambda row: sums_of(row[None])[0])(rows)
+        each_apart = jax.vmap(lambda row, frozen: sums_of(row[None], frozen)[0], (0, None))
+        runs = [(rows[i : i + _REREADS], frozen) for i in range(0, len(rows), _REREADS)]
+        if len(runs) > 1:  # The barriers stop XLA from unpacking the codes once for all runs.
+            runs = list(map(lax.optimization_barrier, runs))
+        sums = jnp.concatenate([each_apart(*run) for run in runs])
     else:
-        sums = sums_of(rows)
+        sums = sums_of(rows, frozen)
 
     of_x, of_weights = map(product.destinations, product.factors)
     order = [of_x[axis] for axis in x_axes.kept] + [of_weights[axis] for axis in sorted(of_weights)]
