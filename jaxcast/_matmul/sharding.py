@@ -74,4 +74,7 @@ def saveable_as_a_dot(product: Product, result: Array) -> Array:
     # A policy that leaves out dots with batch axes leaves out convolutions too.
     batch = product.groups.batch[RESULT] if product.is_dot else (0,)
     ones = lax.full_like(result, 1, shape=result.shape[: len(batch)])
-    return lax.dot_general(result, ones, (((), ()), (batch, batch)), precision="highest")
+    result = lax.dot_general(result, ones, (((), ()), (batch, batch)), precision="highest")
+    # The dot puts a `vmap`'s axis after its batch axes, and this brings it back to the front. JAX
+    # assumes that a custom rule leaves that axis where its function does.
+    return lax.squeeze(lax.expand_dims(result, [0]), [0]) if batch else result
