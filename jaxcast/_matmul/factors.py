@@ -15,6 +15,7 @@ from jaxcast._cast.astype import astype
 from jaxcast._formats.formats import format_of
 from jaxcast._matmul.operations import Shape
 from jaxcast._matmul.rounding import Rounder
+from jaxcast._scaled.moves import unravelled
 from jaxcast._scaled.quantize import with_derivative_of
 from jaxcast._scaled.quantized import Quantized
 
@@ -63,6 +64,9 @@ class Frozen:
     #: How many leading axes of `stack` a `layer` indexes. No block spans two entries, but one
     #: scale for a whole array, or a tensor scale, may.
     indexed: int = dataclasses.field(default=1, metadata={"static": True})
+    #: None, or booleans in the shape of `layer`: the entries that are all NaN instead, as
+    #: `jnp.take` has them. No route sees this, because the product's lowering applies it.
+    missing: Array | None = None
 
     @property
     def index_shape(self) -> Shape:
@@ -89,19 +93,10 @@ class Frozen:
             # The barrier stops XLA from making a copy of those before the loop.
             part, layer = lax.optimization_barrier((part, self.layer))
             format = format_of(part.dtype)
-            index = _unravelled(layer, self.stack.shape[: self.indexed])[: part.ndim]
+            index = unravelled(layer, self.stack.shape[: self.indexed])[: part.ndim]
             return lanes.store(_entries(lanes.load(part, format), index), format)
 
         return jax.tree.map(taken, self.stack)
-
-
-def _unravelled(flat: Array, lengths: Shape) -> list[Array]:
-    """An index for each axis. To merge the axes instead would move them, if one is sharded."""
-    index: list[Array] = []
-    for length in reversed(lengths[1:]):
-        index.insert(0, lax.rem(flat, np.int32(length)))
-        flat = lax.div(flat, np.int32(length))
-    return [flat, *index]
 
 
 def _entries(x: Array, index: Sequence[Array]) -> Array:

@@ -96,6 +96,21 @@ def sliced(
     return _rebuilt(q, data, tuple(block), move, tensor_scale)
 
 
+def indexable_rank(q: Quantized) -> int:
+    """How many leading axes `q[index]` takes."""
+    block = parse_scaled(q.format).block
+    return q.ndim if block is None else q.ndim + q.axis + 1 - int(np.size(block))
+
+
+def unravelled(flat: Array, lengths: Shape) -> list[Array]:
+    """An int32 index for each axis. To merge the axes instead would move them, if one is split."""
+    index: list[Array] = []
+    for length in reversed(lengths[1:]):
+        index.insert(0, flat % length)
+        flat = flat // length
+    return [flat, *index]
+
+
 def _splittable(per_block: Array, data: Array, counts: Shape) -> Array:
     """On an explicit mesh, replicates scales over the mesh axes that cannot split `counts` of them.
 

@@ -2,14 +2,28 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal
-from narrow_cases import INT4, assert_product, drawn, float32_products, values  # noqa: F401
+from helpers import cpu_mesh, normal
+from jax import lax
+from narrow_cases import (
+    BY_CHANNEL,
+    INT4,
+    assert_product,
+    drawn,
+    float32_products,  # noqa: F401
+    values,
+)
 
+import jaxcast
+from jaxcast import ScaledFormat, dequantizing
+from jaxcast._backends import choice, libraries
 from jaxcast._matmul.factors import Frozen
 from jaxcast._matmul.layer import under_recipe
 from jaxcast._matmul.operations import Dot
+from jaxcast._passes.dequantize.view import View
 
 
 @pytest.mark.parametrize("format", ["nvfp4", INT4], ids=str)
@@ -20,3 +34,145 @@ def test_a_flat_index_of_any_rank_picks_entries_of_several_axes(format):
     frozen = Frozen(dataclasses.replace(q, dtype=x.dtype), layer, indexed=2)
     got = under_recipe(Dot(tuple(params.items())), None, [x, frozen], weight=1, key=None)
     assert_product(got, x, values(q).reshape(6, 8, 32)[layer], numbers)
+
+
+@pytest.fixture(params=["kernel", "no_kernel", "gpu"])
+def way(request, monkeypatch, as_on_a_gpu):
+    """Each way in which a product may be lowered."""
+    if request.param == "gpu":
+        as_on_a_gpu()
+    elif request.param == "no_kernel":
+        monkeypatch.setattr(choice, "has_product_kernel", lambda platform: False)
+    elif jax.default_backend() != "cpu" or not libraries.is_usable("cpu"):
+        pytest.skip("needs the CPU library")
+    jax.clear_caches()
+
+
+def swept(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
+def with_a_gradient(function):
+    """A function's result, and the gradient of `x` for the cotangent `g`."""
+
+    def both(w, x, g, *rest):
+        result, pullback = jax.vjp(lambda x: function(w, x, *rest), x)
+        return result, pullback(g)[0]
+
+    return both
+
+
+def assert_each_row(got, x, matrices):
+    """Row `i` of `x` meets the matrix `i`, which is [in, out]."""
+    assert_product(got, x, matrices, (((1,), (1,)), ((0,), (0,))))
+
+
+def times(x, matrices):
+    return jnp.einsum("ti,tio->to", x, matrices)
+
+
+#: In each, a row of `x` meets the expert that its id names.
+PICKS = {
+    "indexed": lambda w, x, ids: times(x, w[ids]),
+    "taken": lambda w, x, ids: times(x, jnp.take(w, ids, 0)),
+    "vmap": lambda w, x, ids: jax.vmap(lambda x, i: x @ jnp.take(w, i, 0))(x, ids),
+    "matmul": lambda w, x, ids: (x[:, None] @ w[ids])[:, 0],
+    "transposed": lambda w, x, ids: jnp.einsum("toi,ti->to", w.mT[ids], x),
+    "merged": lambda w, x, ids: times(x, w[ids.reshape(2, 2)].reshape(4, *w.shape[1:])),
+    "sliced": lambda w, x, ids: times(x, w[jnp.stack([0 * ids, ids], 1)][:, 1]),
+    "a loop": lambda w, x, ids: lax.map(lambda it: it[0] @ it[1], (x, jnp.take(w, ids, 0))),
+    "halves": lambda w, x, ids: jnp.hstack(
+        [times(x, half) for half in jnp.split(jnp.take(w, ids, 0), 2, -1)]
+    ),
+}
+IDS = np.int32([3, 0, -1, 3])
+
+
+@pytest.mark.parametrize(
+    ("format", "names"),
+    [
+        (INT4, ["indexed", "taken"]),
+        *(swept(it, list(PICKS)) for it in ("nvfp4", BY_CHANNEL, ScaledFormat("float8_e4m3fn"))),
+    ],
+    ids=lambda it: f"{len(it)} picks" if isinstance(it, list) else str(it),
+)
+def test_picked_experts_and_their_gradient(format, names, way, monkeypatch):
+    monkeypatch.setattr(View, "array", lambda view: pytest.fail(f"widens {view.shape}"))
+    q, x, g = drawn(format, (5, 32, 8), 1), normal(4, 32), normal(4, 8, seed=1)
+
+    @jax.jit
+    def run(*operands):
+        return {name: with_a_gradient(dequantizing(PICKS[name]))(*operands) for name in names}
+
+    for result, d_x in run(q, x, g, IDS).values():
+        assert_each_row(result, x, values(q)[IDS])
+        assert_each_row(d_x, g, values(q)[IDS].mT)
+
+    # An index past the end gives the last expert, but `jnp.take` gives NaN.
+    for name, (result, d_x) in run(q, x, g, np.int32([1, 5, 2, 0])).items():
+        experts = values(q)[[1, 4, 2, 0]]
+        if name in ("taken", "vmap", "a loop", "halves"):
+            experts[1] = np.nan
+        assert_each_row(result, x, experts)
+        assert_each_row(d_x, g, experts.mT)
+
+
+@pytest.mark.sweep
+def test_picked_experts_under_vmaps_and_in_a_scan(way):
+    q, x, g = drawn(INT4, (2, 5, 32, 8), 2), normal(2, 4, 32), normal(2, 4, 8, seed=1)
+    ids, one = np.stack([IDS, np.int32([1, 2, 4, 0])]), dequantizing(PICKS["taken"])
+
+    def scanned(w, x, ids):
+        return lax.map(lambda operands: PICKS["taken"](*operands), (w, x, ids))
+
+    @jax.jit
+    def run(q, x, g, ids):
+        both, by_row = with_a_gradient(one), jax.vmap(one, (None, 0, 0))
+        nested = jax.vmap(lambda w, x, ids: by_row(w, x[:, None], ids[:, None])[:, 0])
+        return [
+            jax.vmap(both)(q, x, g, ids),
+            with_a_gradient(nested)(q, x, g, ids),
+            with_a_gradient(dequantizing(scanned))(q, x, g, ids),
+            jax.vmap(both, (None, 0, 0, 0))(q[1], x, g, ids),
+            jax.vmap(both, (0, 0, 0, None))(q, x, g, ids[1]),
+        ]
+
+    own, second = [0, 1], [1, 1]
+    mapped = [(own, own)] * 3 + [(second, own), (own, second)]
+    for (result, d_x), (layers, picks) in zip(run(q, x, g, ids), mapped, strict=True):
+        for i in range(2):
+            experts = values(q)[layers[i], ids[picks[i]]]
+            assert_each_row(result[i], x[i], experts)
+            assert_each_row(d_x[i], g[i], experts.mT)
+
+
+@pytest.mark.parametrize("recipe", [None, "int8"])
+def test_the_gradient_of_a_vmap_keeps_examples_and_batch_axes_apart(recipe):
+    q, x = drawn(BY_CHANNEL, (2, 32, 8), 1), normal(2, 2, 32)
+    numbers = ((1,), (1,)), ((0,), (0,))
+    mapped = jax.jit(jax.vmap(lambda x: jaxcast.dot_general(x, q, numbers, recipe=recipe)))
+    rows = x if recipe is None else jaxcast.fake_quantize(x, BY_CHANNEL)
+    for got, example in zip(jax.vjp(mapped, x)[0], rows, strict=True):
+        assert_each_row(got, example, values(q))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize(
+    ("of_experts", "of_ids"),
+    [(("a", None, None), None), ((None, None, "b"), "a"), ((None, None, "b"), None)],
+    ids=str,
+)
+def test_picked_experts_on_a_mesh(axis_type, of_experts, of_ids):
+    q, x, g = drawn(INT4, (4, 32, 8), 1), normal(4, 32), normal(4, 8, seed=1)
+
+    def function(w, x, ids):
+        spec = jax.P(of_ids, *of_experts[1:]) if axis_type == "Explicit" else None
+        return times(x, w.at[ids].get(mode="fill", out_sharding=spec))
+
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        specs = jax.P(of_ids), jax.P(of_ids, of_experts[2]), jax.P(of_ids)
+        operands = q.to_device(jax.P(*of_experts)), *jax.device_put((x, g, IDS), specs)
+        result, d_x = jax.jit(with_a_gradient(dequantizing(function)))(*operands)
+    assert_each_row(result, x, values(q)[IDS])
+    assert_each_row(d_x, g, values(q)[IDS].mT)

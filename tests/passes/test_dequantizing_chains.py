@@ -87,7 +87,7 @@ def dynamic_slice(rng, shape):
 def take(rng, shape):
     axis, count = rng.choice([0, 0, rng.randrange(len(shape))]), rng.choice([(2,), (1,), (2, 2)])
     first, mode = rng.randrange(5), rng.choice(["clip", "wrap", "fill"])
-    options = {"mode": mode, "fill_value": 3 if mode == "fill" else None}
+    options = {"mode": mode, "fill_value": 3 if mode == "fill" and first % 2 else None}
     return lambda w, i: jnp.take(w, i[first:][: math.prod(count)].reshape(count), axis, **options)
 
 
@@ -188,5 +188,5 @@ def test_chains(first):
     results = jit(jaxcast.dequantizing(run))(quantized, INDICES), jit(run)(dense, INDICES)
     for got, want, name in zip(*results, names, strict=True):
         np.testing.assert_array_equal(got[0], want[0], name, strict=True)
-        tolerance = 2e-5 * np.abs(want[0]).max()
+        tolerance = 2e-5 * np.abs(np.nan_to_num(want[0])).max()
         np.testing.assert_allclose(got[1], want[1], 1e-5, tolerance, err_msg=name, strict=True)

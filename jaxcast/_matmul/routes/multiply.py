@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcast import _jax
@@ -21,6 +24,7 @@ from jaxcast._matmul.operations import Part
 from jaxcast._matmul.product import Product
 from jaxcast._matmul.routes import table
 from jaxcast._matmul.routes.task import Machine, Task
+from jaxcast._scaled.blocks import at_rank
 from jaxcast._scaled.quantize import with_derivative_of
 
 
@@ -83,11 +87,33 @@ def _under_vmaps(task: Task, vmaps: Sequence[_Vmap]) -> Array:
         vmaps = ()
 
     def function(*operands: Any) -> Array:
-        return table.computed(Task(target, product, *operands))
+        return _computed(Task(target, product, *operands))
 
-    for size, *maps in vmaps:
-        function = jax.vmap(function, (*(0 if it else None for it in maps), 0), axis_size=size)
+    for vmap in vmaps:
+        function = jax.vmap(function, _leading_axes(vmap, task.second), axis_size=vmap.size)
     return function(*operands)
+
+
+def _computed(task: Task) -> Array:
+    """The product, with NaN for each sum that meets a missing entry of the weights."""
+    product, frozen = task.product, task.second
+    if not isinstance(frozen, Frozen) or frozen.missing is None:
+        return table.computed(task)
+    result = table.computed(task._replace(second=dataclasses.replace(frozen, missing=None)))
+    missing = at_rank(frozen.missing, len(frozen.shape)).any(task.axes[1].summed, keepdims=True)
+    return jnp.where(product.placed(product.factors[1], missing), np.nan, result)
+
+
+def _has_an_index(factor: Any) -> bool:
+    return isinstance(factor, Frozen) and factor.layer is not None
+
+
+def _leading_axes(vmap: _Vmap, second: Any) -> tuple[Any, ...]:
+    """Which operands have this `vmap`'s axis. Of weights with an index, only the index has it."""
+    of_second: Any = 0 if vmap.maps_second else None
+    if vmap.maps_second and _has_an_index(second):
+        of_second = dataclasses.replace(jax.tree.map(lambda _: 0, second), stack=None)
+    return 0 if vmap.maps_first else None, of_second, 0
 
 
 def _batch(
@@ -96,17 +122,24 @@ def _batch(
     operands, places = structure.unflatten(leaves), structure.unflatten(axes)
     if all(axis is None for axis in axes):
         return _bind(product, vmaps, *operands), None
-
-    def unstacked(*leaves: Array) -> Any:
-        first, second, rest = structure.unflatten(leaves)
-        if vmap.maps_second and isinstance(second, Frozen):
-            second = dataclasses.replace(second, stack=second.weights(), layer=None)
-        return first, second, rest
-
     vmap = _Vmap(axis_data.size, *(bool(jax.tree.leaves(it)) for it in places[:2]))
-    leading = 0 if vmap.maps_first else None, 0 if vmap.maps_second else None, 0
-    operands = jax.vmap(unstacked, tuple(axes), leading, axis_size=vmap.size)(*leaves)
-    return _bind(product, (*vmaps, vmap), *operands), 0
+    maps_a_stack = _has_an_index(operands[1]) and bool(jax.tree.leaves(places[1].stack))
+    leading = _leading_axes(vmap, None if maps_a_stack else operands[1])
+    in_front = jax.vmap(
+        lambda *it: structure.unflatten(it), tuple(axes), leading, axis_size=vmap.size
+    )
+    first, second, rest = in_front(*leaves)
+    if maps_a_stack:
+        second = _as_one_stack(second)
+    return _bind(product, (*vmaps, vmap), first, second, rest), 0
+
+
+def _as_one_stack(each: Frozen) -> Frozen:
+    """For weights whose stack and index both have a leading axis of examples."""
+    assert each.layer is not None
+    count = math.prod(each.stack.shape[1 : 1 + each.indexed])
+    example = lax.broadcasted_iota(np.int32, each.layer.shape, 0)
+    return dataclasses.replace(each, layer=example * count + each.layer, indexed=each.indexed + 1)
 
 
 def _jvp(leaves: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:

@@ -167,24 +167,42 @@ def _frozen_product(node: Node, operands: list[Any]) -> tuple[Operation, list[An
     side, view = sides[0], operands[sides[0]]
     if side == 0 and view.is_lookup:
         return None
-    params, q, index = node.params, view.whole, view.index
-    if numbers := _numbers_through(node, view, side):
-        params = params | {"dimension_numbers": numbers}
-    elif view.axes != tuple(range(len(view.shown_shape))):
-        q, index = view.copied(), None
+    view = view.with_index_in_order()
+    params = _params_through(node, view, side)
+    if params is None:
+        params, view = node.params, view.holding(view.copied())
     operation = operation_of(node.name, params)
-    if q is None or operation is None:
+    if view is None or operation is None:
         return None
-    q = dataclasses.replace(q, dtype=node.operand_types[side].dtype)
-    frozen = Frozen(q, index, view.roundings(node.result_types[0].dtype))
+    q = dataclasses.replace(view.whole, dtype=node.operand_types[side].dtype)
+    roundings = view.roundings(node.result_types[0].dtype)
+    frozen = Frozen(q, view.index, roundings, max(view.indexed, 1), view.missing)
     return operation, [frozen if i == side else as_array(x) for i, x in enumerate(operands)], side
 
 
-def _numbers_through(node: Node, view: View, side: int) -> Any:
-    """A dot's dimension numbers for what a transposed view shows, if its result stays the same."""
-    if node.name != "dot_general" or set(view.axes) != set(range(len(view.shown_shape))):
+def _params_through(node: Node, view: View, side: int) -> dict[str, Any] | None:
+    """A product's arguments for what a view shows, or None if it needs a copy of the view."""
+    shown = tuple(range(len(view.shown_shape)))
+    if view.index_shape and node.name != "dot_general":
         return None
-    summed, batch = (list(pair) for pair in node.params["dimension_numbers"])
+    if view.axes == shown:
+        return node.params
+    if set(view.axes) != set(shown):
+        return None
+    if node.name == "dot_general":
+        numbers = _numbers_through(node.params["dimension_numbers"], view, side)
+        return numbers and node.params | {"dimension_numbers": numbers}
+    ragged = node.params.get("ragged_dot_dimension_numbers")
+    if ragged is None or side == 0 or list(ragged.rhs_group_dimensions) != [0] or view.axes[0]:
+        return None
+    if numbers := _numbers_through(ragged.dot_dimension_numbers, view, side):
+        ragged = lax.RaggedDotDimensionNumbers(numbers, ragged.lhs_ragged_dimensions, [0])
+    return numbers and node.params | {"ragged_dot_dimension_numbers": ragged}
+
+
+def _numbers_through(numbers: Any, view: View, side: int) -> Any:
+    """A dot's dimension numbers for what a transposed view shows, if its result stays the same."""
+    summed, batch = (list(pair) for pair in numbers)
     free = [axis for i, axis in enumerate(view.axes) if i not in (*summed[side], *batch[side])]
     if free != sorted(free):  # type: ignore[type-var]
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,21 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcast._bits import lanes
 from jaxcast._cast.astype import astype
-from jaxcast._formats.formats import BFLOAT16, format_of, holds
+from jaxcast._formats.formats import BFLOAT16, Float, format_of, holds
 from jaxcast._formats.parser import parse_scaled
 from jaxcast._formats.scaled import element_of, has_power_scales
 from jaxcast._interp.rewriter.passes import Carried
 from jaxcast._jax import jaxprs
 from jaxcast._scaled import moves
+from jaxcast._scaled.blocks import at_rank
 from jaxcast._scaled.quantize import dequantize
 from jaxcast._scaled.quantized import Quantized, blocks_in
-
-
-def indexable_rank(q: Quantized) -> int:
-    """How many leading axes `q[index]` takes."""
-    block = parse_scaled(q.format).block
-    return q.ndim if block is None else q.ndim + q.axis + 1 - int(np.size(block))
 
 
 def entries(q: Quantized, index: Sequence[Array]) -> Quantized:
@@ -45,7 +41,7 @@ class View(Carried):
     """A view of `whole`. XLA copies 4-bit data slowly, so a product reads through the view."""
 
     whole: Quantized
-    #: If this is not None, the view is of `whole[index]`.
+    #: If this is not None, the view is of these entries of `whole`, as `Frozen.layer` says.
     index: Array | None
     #: For each axis of the view, the axis that it shows, or None for a new one of size 1.
     axes: tuple[int | None, ...] = _static()
@@ -53,15 +49,23 @@ class View(Carried):
     casts: tuple[np.dtype[Any], ...] = _static(default=())
     #: Whether it holds rows of an embedding, which a product takes as its activations.
     is_lookup: bool = _static(default=False)
+    #: How many leading axes of `whole` the index counts the entries of.
+    indexed: int = _static(default=0)
+    #: None, or booleans in the shape of the index: the entries that `jnp.take` filled with NaN.
+    missing: Array | None = None
 
     @staticmethod
     def of(q: Quantized) -> View:
         return View(q, None, tuple(range(q.ndim)))
 
     @property
+    def index_shape(self) -> tuple[int, ...]:
+        return () if self.index is None else self.index.shape
+
+    @property
     def shown_shape(self) -> tuple[int, ...]:
         """The shape of what the view shows, before its axes are rearranged."""
-        return self.whole.shape if self.index is None else self.whole.shape[1:]
+        return (*self.index_shape, *self.whole.shape[self.indexed :])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,7 +96,11 @@ class View(Carried):
 
     def _shown(self) -> tuple[Quantized, list[int]]:
         """What the view shows, and the order of its axes. Those that are not shown have size 1."""
-        q = self.whole if self.index is None else entries(self.whole, [self.index])
+        q = self.whole
+        if self.index is not None:
+            q = entries(q, moves.unravelled(self.index, q.shape[: self.indexed]))
+        if self.missing is not None:
+            q = _with_nan_scales(q, self.missing)
         order = [axis for axis in self.axes if axis is not None]
         return q, order + [axis for axis in range(q.ndim) if axis not in order]
 
@@ -111,13 +119,56 @@ class View(Carried):
             x = astype(x, dtype)
         return x
 
+    def picked(self, index: Sequence[Array], missing: Array | None = None) -> View | None:
+        """`self[index]` with no copy, if the first axes are those of `whole` and have no blocks.
+
+        The arrays are int32 of one shape, within range. So is `missing`, but of booleans.
+        """
+        count, rank = len(index), index[0].ndim
+        indexed = self.indexed + count
+        if self.index_shape or self.axes[:count] != tuple(range(count)):
+            return None
+        if indexed > moves.indexable_rank(self.whole):
+            return None
+        flat = self.index
+        for length, entry in zip(self.shape, index, strict=False):
+            flat = entry if flat is None else flat * length + entry
+        if self.missing is not None:
+            newly = jnp.zeros_like(index[0], bool) if missing is None else missing
+            missing = self.missing | newly
+        axes = (*range(rank), *_shifted(self.axes[count:], rank - count))
+        return dataclasses.replace(self, index=flat, indexed=indexed, missing=missing, axes=axes)
+
     def at(self, index: Array) -> View | None:
         """One entry of the first axis, with no copy if that is the first axis of `whole` too."""
-        if self.index is None and self.axes[0] == 0 and indexable_rank(self.whole):
-            axes = tuple(None if axis is None else axis - 1 for axis in self.axes[1:])
-            return dataclasses.replace(self, index=index, axes=axes)
+        if self.index_shape and self.axes[0] == 0:
+            row = self.with_index(lambda it: lax.dynamic_index_in_dim(it, index, keepdims=False))
+            return dataclasses.replace(row, axes=_shifted(self.axes[1:], -1))
+        if in_place := self.picked([index]):
+            return in_place
         copy = self.holding(self.copied())
-        return copy.at(index) if copy and indexable_rank(copy.whole) else None
+        return copy and copy.picked([index])
+
+    def with_index(self, move: Callable[[Array], Array]) -> View:
+        """Moves the index in place of the entries. The caller sees to the `axes`."""
+        index, missing = jax.tree.map(move, (self.index, self.missing))
+        return dataclasses.replace(self, index=index, missing=missing)
+
+    def with_index_in_order(self) -> View:
+        """The same view, whose index has the view's axes in their order, even those of size 1."""
+        if self.index is None:
+            return self
+        rank = self.index.ndim
+        places = [i for i, axis in enumerate(self.axes) if axis is None or axis < rank]
+        order = [axis for axis in self.axes if axis is not None and axis < rank]
+        if order == list(range(rank)) and len(places) == rank:
+            return self
+        order += [axis for axis in range(rank) if axis not in order]
+        shape = [self.shape[i] for i in places]
+        shifted = _shifted(self.axes, len(places) - rank)
+        axes = tuple(places.index(i) if i in places else it for i, it in enumerate(shifted))
+        moved = self.with_index(lambda it: jnp.transpose(it, order).reshape(shape))
+        return dataclasses.replace(moved, axes=axes)
 
     def reshaped(self, shape: Sequence[int]) -> View | None:
         long = [axis for axis, length in zip(self.axes, self.shape, strict=True) if length != 1]
@@ -125,6 +176,11 @@ class View(Carried):
             supply = iter(long)
             axes = tuple(None if length == 1 else next(supply) for length in shape)
             return dataclasses.replace(self, axes=axes)
+        rank = len(shape) - (self.whole.ndim - self.indexed)
+        keeps_entries = rank >= 0 and tuple(shape[rank:]) == self.whole.shape[self.indexed :]
+        if self.index_shape and keeps_entries and long == sorted(long):  # type: ignore[type-var]
+            moved = self.with_index(lambda it: it.reshape(shape[:rank]))
+            return dataclasses.replace(moved, axes=tuple(range(len(shape))))
         q = self.copied()
         return self.holding(q and moves.reshaped(q, shape))
 
@@ -136,8 +192,7 @@ class View(Carried):
         wholes = (stack.whole for stack in stacks if isinstance(stack, View))
         if self.index is not index or not any(whole is self.whole for whole in wholes):
             return None
-        axes = (None if axis is None else axis + 1 for axis in self.axes)
-        return dataclasses.replace(self, index=None, axes=(0, *axes))
+        return dataclasses.replace(self, index=None, indexed=0, axes=(0, *_shifted(self.axes, 1)))
 
     def leaving_body(self) -> Array:
         return self.array()
@@ -164,6 +219,19 @@ class View(Carried):
         value = self.holding(q)
         assert value is not None
         return value, dataclasses.replace(value, whole=specs)
+
+
+def _with_nan_scales(q: Quantized, where: Array) -> Quantized:
+    """Makes some entries NaN. It selects among codes, since XLA may flush a subnormal scale."""
+    format, rank = format_of(q.scale.dtype), max(q.scale.ndim, where.ndim)
+    assert isinstance(format, Float)
+    codes = at_rank(lanes.load(q.scale, format), rank)
+    codes = jnp.where(at_rank(where, rank), lanes.constant(codes, format.nan_code), codes)
+    return dataclasses.replace(q, scale=lanes.store(codes, format))
+
+
+def _shifted(axes: Sequence[int | None], by: int) -> tuple[int | None, ...]:
+    return tuple(None if axis is None else axis + by for axis in axes)
 
 
 def _has_straddling_blocks(q: Quantized, spec: Any, mesh: Any) -> bool:

@@ -21,8 +21,9 @@ from jaxcast._formats.formats import format_of
 from jaxcast._interp.rewriter.passes import as_array, as_arrays
 from jaxcast._jaxprs.nodes import Node
 from jaxcast._jaxprs.primitives import IDENTITIES
-from jaxcast._passes.dequantize.view import View, entries, indexable_rank
+from jaxcast._passes.dequantize.view import View, entries
 from jaxcast._scaled import moves
+from jaxcast._scaled.blocks import at_rank
 
 #: Gives the results of a node whose first operand is narrow, or None if they cannot stay narrow.
 _Move = Callable[[Node, View, list[Any]], Sequence[Any]]
@@ -52,7 +53,12 @@ def _cast(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     return [dataclasses.replace(x, casts=(*x.casts, result.dtype))]
 
 
-def _on_the_elements(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
+def _vary(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
+    whole = dataclasses.replace(x.whole, data=node.bind([x.whole.data])[0])
+    return [dataclasses.replace(x, whole=whole)]
+
+
+def _constrain(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     q = x.copied()
     return [x.holding(q and dataclasses.replace(q, data=node.bind([q.data])[0]))]
 
@@ -85,6 +91,11 @@ def _part(x: View, starts: Sequence[int], limits: Sequence[int], strides: Any = 
     ]
     if sizes[:1] == [1] and tuple(sizes[1:]) == x.shape[1:] and (row := x.at(jnp.int32(starts[0]))):
         return row.reshaped(sizes)
+    cut = {x.axes[i]: i for i, size in enumerate(sizes) if size != x.shape[i]}
+    if cut and all(sizes) and set(cut) <= set(range(len(x.index_shape))):  # some of the picks
+        bounds = list(map(slice, starts, limits, strides or [1] * len(starts)))
+        of_index = [bounds[cut[i]] if i in cut else slice(None) for i in range(len(x.index_shape))]
+        return x.with_index(lambda it: it[tuple(of_index)])
     q = x.copied()
     return x.holding(q and moves.sliced(q, starts, limits, strides))
 
@@ -114,7 +125,7 @@ def _count_indexed(sizes: Sequence[int], shape: Sequence[int]) -> int:
 
 def _indexed(x: View, index: Sequence[Array], shape: Sequence[int]) -> View | None:
     q = x.copied()
-    if q is None or len(index) > indexable_rank(q):
+    if q is None or len(index) > moves.indexable_rank(q):
         return None
     picked = x.holding(entries(q, index))
     return picked and picked.reshaped(shape)
@@ -137,8 +148,12 @@ def _dynamic_slice(node: Node, x: View, starts: list[Any]) -> Sequence[Any]:
     return [_as_lookup(_indexed(x, jnp.ix_(*ranges), sizes), sizes)]
 
 
+def _is_a_row(slice_sizes: Sequence[int]) -> bool:
+    return sum(size != 1 for size in slice_sizes) < 2
+
+
 def _as_lookup(x: View | None, slice_sizes: Sequence[int]) -> View | None:
-    return x and dataclasses.replace(x, is_lookup=sum(size != 1 for size in slice_sizes) < 2)
+    return x and dataclasses.replace(x, is_lookup=_is_a_row(slice_sizes))
 
 
 def _gather(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
@@ -150,6 +165,8 @@ def _gather(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     is_by_entry = all(sizes[i] == 1 and i in numbers.start_index_map for i in range(count))
     if numbers.operand_batching_dims or not (count and is_in_order and is_by_entry):
         return [None]
+    if _keeps_its_sharding(node, count) and (experts := _experts(node, x, indices)):
+        return [experts]
     if not any(any(aval.sharding.spec) for aval in (*node.operand_types, result)):
         return [_gathered(node, x, indices)]
 
@@ -166,31 +183,63 @@ def _gather(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
     return [automatic(x, indices)]
 
 
-def _gathered(node: Node, x: View, indices: Array) -> View | Array | None:
-    params, result = node.params, node.result_types[0]
-    axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
+def _keeps_its_sharding(node: Node, count: int) -> bool:
+    """Whether `q[index]` would give a gather's explicit sharding. JAX refuses if both are split."""
+    of_stack, of_indices, of_result = (
+        (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
+        for aval in (*node.operand_types, *node.result_types)
+    )
+    is_refused = any(of_stack[:count]) or (any(of_stack) and any(of_indices))
+    return not is_refused and of_result == (*of_indices[:-1], *of_stack[count:])
+
+
+def _index_of(node: Node, x: View, indices: Array) -> tuple[list[Array], Array | None]:
+    """A gather's index for each leading axis, and where it fills in for one out of range."""
+    axes, sizes = node.params["dimension_numbers"].start_index_map, node.params["slice_sizes"]
     index = [
         _clamped(indices[..., axes.index(axis)], x.shape[axis] - 1)
         for axis in range(_count_indexed(sizes, x.shape))
     ]
-    picked = _as_lookup(_indexed(x, index, result.shape), sizes)
-    if picked is None or params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-        return picked
-    # `jnp.take` fills in for an index that is out of range, so only what it picks is widened.
+    if node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return index, None
     highest = np.array([x.shape[axis] - sizes[axis] for axis in axes], np.int32, ndmin=indices.ndim)
     indices = astype(indices, np.int32, overflow="saturate")
-    is_inside = ((indices >= 0) & (indices <= highest)).all(-1)
-    is_inside = lax.broadcast_in_dim(is_inside, result.shape, range(indices.ndim - 1))
-    fill = np.nan if params["fill_value"] is None else params["fill_value"]
-    return jnp.where(is_inside, picked.array(), jnp.asarray(fill, result.dtype))
+    return index, ((indices < 0) | (indices > highest)).any(-1)
+
+
+def _fill_value(node: Node) -> Any:
+    return np.nan if node.params["fill_value"] is None else node.params["fill_value"]
+
+
+def _experts(node: Node, x: View, indices: Array) -> View | None:
+    """Picked matrices stay in their stack, where a product reads them."""
+    fills = node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    shape = node.result_types[0].shape
+    if _is_a_row(node.params["slice_sizes"]) or 0 in shape:
+        return None
+    if fills and not np.isnan(_fill_value(node)):
+        return None
+    picked = x.picked(*_index_of(node, x, indices))
+    return picked and picked.reshaped(shape)
+
+
+def _gathered(node: Node, x: View, indices: Array) -> View | Array | None:
+    """A narrow copy of the entries. If some may be filled in, only the copy is widened."""
+    result, (index, missing) = node.result_types[0], _index_of(node, x, indices)
+    picked = _as_lookup(_indexed(x, index, result.shape), node.params["slice_sizes"])
+    if picked is None or missing is None:
+        return picked
+    fill = jnp.asarray(_fill_value(node), result.dtype)
+    return jnp.where(at_rank(missing, result.ndim), fill, picked.array())
 
 
 _MOVES: dict[str, _Move] = {
     **dict.fromkeys(IDENTITIES, lambda node, x, rest: [x]),
     **dict.fromkeys(("convert_element_type", "jaxcast_astype"), _cast),
-    **dict.fromkeys(("pvary", "sharding_constraint"), _on_the_elements),
     **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim"), _reshape),
     **dict.fromkeys(("split", "unstack"), _split),
+    "pvary": _vary,
+    "sharding_constraint": _constrain,
     "reshard": _reshard,
     "transpose": _transpose,
     "slice": _slice,
