@@ -104,16 +104,27 @@ class RaggedDot(Operation):
     def _numbers(self) -> Any:
         return self.params["ragged_dot_dimension_numbers"]
 
+    @property
+    def ragged_axis(self) -> int:
+        """The axis of the left operand that is cut into groups."""
+        (axis,) = self._numbers.lhs_ragged_dimensions
+        return axis
+
+    @property
+    def group_axes(self) -> tuple[int, ...]:
+        """The axis of the right operand that has a matrix for each group, if there is one."""
+        return tuple(self._numbers.rhs_group_dimensions)
+
     def plain(self, *operands: Any, **changes: Any) -> Array:
         return lax.ragged_dot_general(*operands, **self.params | changes)
 
     def axis_groups(self, lhs_rank: int, rhs_rank: int) -> AxisGroups:
-        numbers, group_axes = self._numbers, self._numbers.rhs_group_dimensions
-        return _dot_axis_groups(numbers.dot_dimension_numbers, lhs_rank, rhs_rank, group_axes)
+        numbers = self._numbers.dot_dimension_numbers
+        return _dot_axis_groups(numbers, lhs_rank, rhs_rank, self.group_axes)
 
     def without_padding(self, groups: AxisGroups, part: Part, x: Array, *rest: Array) -> Array:
         """The padding is whatever lies past the last group, along the ragged axis."""
-        (ragged,), filled = self._numbers.lhs_ragged_dimensions, rest[0].sum(-1)
+        ragged, filled = self.ragged_axis, rest[0].sum(-1)
         shared = groups.rows if ragged in groups.rows[LHS] else groups.inner
         if ragged in groups.batch[LHS] or not shared[part]:  # JAX reads all of a ragged batch
             return x

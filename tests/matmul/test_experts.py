@@ -1,6 +1,8 @@
 """Products that read some entries of a stack of weights: picked experts, and ragged dots."""
 
 import dataclasses
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +67,120 @@ def with_a_gradient(function):
 def assert_each_row(got, x, matrices):
     """Row `i` of `x` meets the matrix `i`, which is [in, out]."""
     assert_product(got, x, matrices, (((1,), (1,)), ((0,), (0,))))
+
+
+def assert_ragged(got, x, experts, sizes):
+    """Rows past the last group give zeros, whatever they hold."""
+    groups = np.repeat(range(len(sizes)), sizes)[: len(x)]
+    assert_each_row(got[: len(groups)], x[: len(groups)], experts[groups])
+    np.testing.assert_array_equal(got[len(groups) :], 0)
+
+
+def ragged(w, x, sizes):
+    return lax.ragged_dot(x, w, sizes)
+
+
+def group_sizes(rows):
+    """For six experts. The first and the fourth never get a row."""
+    return np.int32(
+        [
+            [0, 1, rows - 3, 0, 1, 1],
+            [0, 0, 0, 0, 0, rows],
+            [0, 2, 0, 0, rows // 2 - 1, 0],  # some rows lie past these
+            [0, 0, 0, 0, 0, 0],
+            [0, rows - 1, 3, 0, 2, 0],  # and these reach past the rows
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("format", "summed", "rows"),
+    [
+        (INT4, 2, 5),
+        (BY_CHANNEL, 1, 70),
+        swept("nvfp4", 1, 16),
+        swept("mxfp4", 2, 17),
+        swept(BY_CHANNEL, 2, 5),
+        swept(ScaledFormat("float8_e4m3fn", (16, 16)), 2, 37),
+    ],
+    ids=str,
+)
+def test_a_ragged_dot_and_its_gradient(format, summed, rows, way):
+    """An expert that has no rows is NaN, and so are the rows that have no expert."""
+    q = drawn(format, (6, 40, 24) if summed == 1 else (6, 24, 40), summed)
+    scale = np.array(q.scale)
+    scale[[0, 3]] = np.nan
+    q = dataclasses.replace(q, scale=scale)
+    as_in_out = (lambda w: w) if summed == 1 else (lambda w: w.mT)
+    both = with_a_gradient(dequantizing(lambda w, x, sizes: ragged(as_in_out(w), x, sizes)))
+    function, experts = jax.jit(both), as_in_out(values(q))
+    for sizes in group_sizes(rows):
+        x, g = normal(rows, 40).copy(), normal(rows, 24, seed=1).copy()
+        x[sizes.sum() :] = g[sizes.sum() :] = np.nan
+        result, d_x = jax.device_get(function(q, x, g, sizes))
+        assert_ragged(result, x, experts, sizes)
+        assert_ragged(d_x, g, experts.mT, sizes)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("rows", [6, 40])
+def test_ragged_dots_in_a_scan_and_under_vmap(rows, way):
+    q, sizes = drawn(INT4, (2, 6, 32, 8), 2), group_sizes(rows)[[0, 2]]
+    x, g = normal(2, rows, 32), normal(2, rows, 8, seed=1)
+
+    def scanned(w, x, sizes):
+        return lax.map(lambda operands: ragged(*operands), (w, x, sizes))
+
+    def run(q, x, g, sizes):
+        one = with_a_gradient(dequantizing(ragged))
+        return [
+            with_a_gradient(dequantizing(scanned))(q, x, g, sizes),
+            dequantizing(with_a_gradient(scanned))(q, x, g, sizes),
+            jax.vmap(one)(q, x, g, sizes),
+        ], jax.vmap(one, (None, 0, 0, 0))(q[1], x, g, sizes)
+
+    each_its_own, shared = jax.device_get(jax.jit(run)(q, x, g, sizes))
+    for (result, d_x), layers in [*((it, [0, 1]) for it in each_its_own), (shared, [1, 1])]:
+        for i, experts in enumerate(values(q)[layers]):
+            assert_ragged(result[i], x[i], experts, sizes[i])
+            assert_ragged(d_x[i], g[i], experts.mT, sizes[i])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("rows", [6, 40])
+def test_a_ragged_dot_under_a_recipe(rows, way):
+    q, sizes = drawn("mxfp4", (6, 32, 32), 1), group_sizes(rows)[2]
+    x, g = normal(rows, 32), normal(rows, 32, seed=1)
+    recipe = jaxcast.Recipe(activations=BY_CHANNEL, weights=None, gradients=BY_CHANNEL)
+    result, d_x = jax.jit(with_a_gradient(dequantizing(ragged, recipe=recipe)))(q, x, g, sizes)
+    assert_ragged(np.asarray(result), jaxcast.fake_quantize(x, BY_CHANNEL), values(q), sizes)
+    assert_ragged(np.asarray(d_x), jaxcast.fake_quantize(g, BY_CHANNEL), values(q).mT, sizes)
+
+
+@pytest.mark.sweep
+def test_other_kinds_of_ragged_dot(way):
+    """With more axes of rows, with sizes for each of a batch, and with blocks that span experts."""
+    q, across = drawn(INT4, (3, 32, 8), 1), drawn(ScaledFormat("int8", 2), (3, 32, 8), 0)
+    x, sizes = normal(2, 6, 32), np.int32([[1, 0, 4], [2, 3, 1]])
+    numbers = lax.RaggedDotDimensionNumbers((((2,), (1,)), ((), ())), [1], [0])
+
+    def run(q, across):
+        general = functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers)
+        return general(x, q, sizes[0]), general(x, q, sizes), ragged(across, x[0], sizes[0])
+
+    alike, each, spanning = jax.device_get(dequantizing(run)(q, across))
+    for i in range(2):
+        assert_ragged(alike[i], x[i], values(q), sizes[0])
+        assert_ragged(each[i], x[i], values(q), sizes[i])
+    assert_ragged(spanning, x[0], values(across), sizes[0])
+
+
+@pytest.mark.sweep
+def test_a_ragged_dot_with_a_symbolic_number_of_rows():
+    q, x, sizes = drawn(INT4, (6, 32, 8), 1), normal(20, 32), group_sizes(20)[2]
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 32"), np.float32)
+    exported = jax.export.export(jax.jit(dequantizing(ragged)))(q, rows, sizes)
+    assert_ragged(np.asarray(exported.call(q, x, sizes)), x, values(q), sizes)
 
 
 def times(x, matrices):
@@ -154,6 +270,37 @@ def test_the_gradient_of_a_vmap_keeps_examples_and_batch_axes_apart(recipe):
     rows = x if recipe is None else jaxcast.fake_quantize(x, BY_CHANNEL)
     for got, example in zip(jax.vjp(mapped, x)[0], rows, strict=True):
         assert_each_row(got, example, values(q))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("function", [ragged, PICKS["taken"]], ids=["ragged", "taken"])
+def test_a_cpu_stores_few_experts(function, way):
+    q = jax.eval_shape(lambda: jaxcast.quantize(jnp.ones((64, 256, 256)), "nvfp4", axis=1))
+    x, numbers = normal(2, 256), np.zeros(64 if function is ragged else 2, np.int32)
+    compiled = jax.jit(dequantizing(function)).lower(q, x, numbers).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < q.nbytes / 2
+
+
+@pytest.mark.parametrize("rows", [swept(6), 40])
+def test_a_ragged_dot_inside_shard_map(rows, way):
+    """Each shard has its own experts, and its own rows."""
+    q, sizes = drawn(INT4, (12, 32, 8), 1), group_sizes(rows)[[0, 2]]
+    x, spec = normal(2, rows, 32), jax.P("a")
+    function = jax.shard_map(ragged, mesh=cpu_mesh(), in_specs=spec, out_specs=spec)
+    got = np.asarray(dequantizing(function)(q, x.reshape(-1, 32), sizes.ravel()))
+    for i, result in enumerate(got.reshape(2, rows, 8)):
+        assert_ragged(result, x[i], values(q)[6 * i :], sizes[i])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("spec", [jax.P("a"), jax.P(None, "a", "b")], ids=str)
+def test_a_ragged_dot_gathers_no_expert(spec):
+    q, x, sizes = drawn(INT4, (6, 64, 128), 1), normal(5, 64), group_sizes(5)[0]
+    with jax.set_mesh(cpu_mesh()):
+        function, sharded = jax.jit(dequantizing(ragged)), q.to_device(spec)
+        text = function.lower(sharded, x, sizes).compile().as_text()
+        assert set(re.findall(r"= (\w+\[[\d,]*\])\S* all-gather", text)) <= {"s32[6]"}
+        assert_ragged(np.asarray(function(sharded, x, sizes)), x, values(q), sizes)
 
 
 @pytest.mark.sweep

@@ -14,6 +14,7 @@ from jaxcast._matmul.routes.frozen import (
     in_sum,
     kernel,
     on_shards,
+    ragged,
     widened,
     widened_by_kernel,
 )
@@ -54,6 +55,8 @@ ROUTES = (
     ProductRoute(kernel.multiply, Frozen, _CPU, _ANY, kernel.suits),
     ProductRoute(_with_the_table(on_shards.multiply), Frozen, _CPU, _ANY, on_shards.suits),
     ProductRoute(widened_by_kernel.as_a_factor, Frozen, _CPU, _ANY, widened_by_kernel.suits),
+    ProductRoute(_with_the_table(ragged.by_row), Frozen, _CUDA, _SEVERAL, ragged.suits),
+    ProductRoute(_with_the_table(ragged.by_group), Frozen, _ALL, _ANY, ragged.suits),
     ProductRoute(widened.as_a_factor, Frozen, _ALL, _ANY, lambda task: not task.product.is_dot),
     ProductRoute(by_channel.scales_before, Frozen, _NOT_CPU, _ANY, by_channel.suits_a_cotangent),
     ProductRoute(by_channel.scales_after, Frozen, _NOT_CPU, _ANY, by_channel.suits_narrow_rows),
