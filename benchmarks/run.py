@@ -14,6 +14,7 @@ from pathlib import Path
 
 import casts
 import compiling_narrow
+import experts
 import fast_paths
 import features
 import functions
@@ -40,6 +41,7 @@ PARTS = (
     "routes",
     "paths",
     "narrow",
+    "experts",
     "overheads",
     "features",
     "scaled",
@@ -127,6 +129,10 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield narrow.chain_table()
         yield narrow.chain_table(narrow.MANY_ROWS, peers=False)
         yield narrow.small_model_table()
+    if "experts" in parts:
+        yield experts.cpu_table()
+        if importlib.util.find_spec("jax_cuda13_plugin"):
+            yield experts.h100_table()
     if "overheads" in parts:
         yield casts.overheads_table(SIZE)
     if "features" in parts:

@@ -18,7 +18,7 @@ from narrow_cases import (
     weight_for,
 )
 
-from jaxcast import ScaledFormat, quantize
+from jaxcast import ScaledFormat, dequantizing, quantize
 
 
 @pytest.mark.parametrize(
@@ -111,3 +111,22 @@ def test_h100_stores_no_weight_for_16_rows(format, summed):
     numbers = matrix_numbers(summed)
     cost = h100.cost(lambda x, q: dot(x, q, numbers, "bfloat16", precision=None), x, q)
     assert cost.temporary_bytes < 4096 * 4096 / 2, cost
+
+
+@pytest.mark.usefixtures("cuda_plugin")
+@pytest.mark.parametrize(
+    ("format", "case", "rows", "bytes_per_weight"),
+    [
+        ("nvfp4", "taken", 16, 0.5),
+        ("nvfp4", "ragged", 16, 0.5),
+        ("nvfp4", "ragged_gradient", 16, 0.5),
+        ("int8 by channel", "ragged_gradient", 16, 0.5),
+        ("int4 in groups", "taken", 2, 0.5),
+        ("int4 in groups", "ragged", 256, 4),
+    ],
+)
+def test_h100_stores_at_most_one_of_16_experts(format, case, rows, bytes_per_weight):
+    import experts
+
+    stored = experts.h100_temporary_bytes(dequantizing(getattr(experts, case)), format, rows)
+    assert stored < bytes_per_weight * experts.INPUTS * experts.OUTPUTS
