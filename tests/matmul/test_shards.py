@@ -257,6 +257,25 @@ def test_picked_experts(spec):
     assert exchanges(executable) == [("all-reduce", 5 * 16)]
 
 
+@pytest.mark.usefixtures("kernel")
+@pytest.mark.parametrize(
+    ("of_picks", "of_weights"),
+    [((), ("a", "b")), sweep((None, "b"), ("a",)), sweep((), (None, ALL))],
+    ids=str,
+)
+def test_a_gradient_sums_over_each_rows_experts(of_picks, of_weights):
+    q, g = drawn("mxfp8_e4m3", (8, 16, 96)), normal(3, 2, 16)
+    picks, forward = np.int32([[7, 0], [2, 2], [5, 7]]), (((1,), (3,)), ((0,), (0,)))
+    q.data[[1, 3, 4, 6]] = np.nan
+
+    def gradient(g, q, picks):
+        return jax.vjp(lambda x: dot(x, q, forward, index=picks), normal(3, 96))[1](g)[0]
+
+    got, executable = run(gradient, g, placed(q, *of_weights), placed(picks, *of_picks))
+    assert_product(got, g, values(q)[picks], (((1, 2), (1, 2)), ((0,), (0,))))
+    assert exchanges(executable) == [("all-reduce", 3 * 96)]
+
+
 def assert_ragged(got, x, weights, sizes, summed=0):
     expert = np.repeat(range(len(sizes)), sizes)
     used, numbers = len(expert), (((1,), (1 + summed,)), ((0,), (0,)))

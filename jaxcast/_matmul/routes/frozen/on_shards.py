@@ -20,6 +20,7 @@ from jaxcast import _jax
 from jaxcast._backends import libraries
 from jaxcast._cast.astype import astype
 from jaxcast._matmul.factors import Factor
+from jaxcast._matmul.operations import AxisGroups
 from jaxcast._matmul.product import Product
 from jaxcast._matmul.routes.frozen import kernel
 from jaxcast._matmul.routes.frozen.weight_shards import labels_of_parts, movable, own_weights
@@ -35,10 +36,7 @@ def suits(task: Task) -> bool:
     """Whether the kernel would take the whole product, if that were on one device."""
     if not task.target.reaches_shards or not kernel.suits(task._replace(target=_ONE_DEVICE)):
         return False
-    # The terms of a picked entry that lies elsewhere are dropped, so they must not be in a sum.
-    sums_entries = any(axis < len(task.second.index_shape) for axis in task.axes[1].summed)
-    shapes = [*task.product.shapes, task.second.stack.shape]
-    return not sums_entries and all(map(_jax.can_partition, shapes))
+    return all(map(_jax.can_partition, [*task.product.shapes, task.second.stack.shape]))
 
 
 def multiply(task: Task, compute: _Compute) -> Array:
@@ -109,6 +107,8 @@ def _terms(task: Task, labels: _TaskLabels, splits: Splits, compute: _Compute) -
     frozen, is_here = own_weights(task.second, [splits[label] for label in labels.stack])
     product, of_rows = _of_a_shard(task.product, labels, splits), [splits[it] for it in labels.rows]
     task = task._replace(product=product, first=_own_rows(task, of_rows), second=frozen)
+    if is_here is not None:
+        task = _with_entries_apart(task)
     if product.is_dot:
         terms = compute(task)
     else:
@@ -117,7 +117,28 @@ def _terms(task: Task, labels: _TaskLabels, splits: Splits, compute: _Compute) -
     if is_here is None:
         return terms
     is_here = lax.expand_dims(is_here, range(is_here.ndim, len(frozen.shape)))
-    return jnp.where(product.placed(product.factors[1], is_here), terms, np.float32(0))
+    terms = jnp.where(task.product.placed(product.factors[1], is_here), terms, np.float32(0))
+    return terms.sum(range(len(labels.result), terms.ndim))
+
+
+def _with_entries_apart(task: Task) -> Task:
+    """Leaves any sum over picked entries undone. Their axes come last in the result."""
+    product, (x_axes, axes) = task.product, task.axes
+    picked = [i for i, axis in enumerate(axes.summed) if axis < len(task.second.index_shape)]
+    if not picked:
+        return task
+    groups, shapes, wanted = list(product.groups), list(product.shapes), product.wanted
+    summed, batch = list(groups[wanted]), list(product.groups.batch)
+    for part in product.factors:
+        batch[part] += tuple(summed[part][i] for i in picked)
+        summed[part] = tuple(axis for i, axis in enumerate(summed[part]) if i not in picked)
+    batch[wanted] += tuple(len(shapes[wanted]) + i for i in range(len(picked)))
+    shapes[wanted] += tuple(task.first.values.shape[x_axes.summed[i]] for i in picked)
+    groups[wanted] = tuple(summed)
+    apart = AxisGroups(*groups)._replace(batch=tuple(batch))
+    # To round the rows again would now give them other blocks.
+    first = Factor(task.first.values, task.first.scale)
+    return task._replace(product=product._replace(groups=apart, shapes=tuple(shapes)), first=first)
 
 
 def _of_a_shard(product: Product, labels: _TaskLabels, splits: Splits) -> Product:
