@@ -15,6 +15,7 @@ from timing import race, table, values
 
 import jaxcast
 from jaxcast._backends.stablehlo import body, guarded, paths
+from jaxcast._formats.formats import FORMATS
 from jaxcast._scaled import blocks, elements, stages
 
 E4M3 = "float8_e4m3fn"
@@ -59,6 +60,12 @@ def _fast_paths() -> Iterator[FastPath]:
     yield _cast("same_exponent", "float16", "float8_e5m2")
     yield _cast("widen_through_float16", E4M3, "float32")
     yield _cast("widen", "float8_e4m3fnuz", "float32")
+    yield _cast("widen_by_doubling", E4M3, "float16")
+    yield _cast("short_to_float64", "float16", "float64")
+    if "float6_e2m3fn" in FORMATS:
+        call = lambda x: jaxcast.astype(x, E4M3)  # noqa: E731
+        off = _giving(body, "_widens_float6", False)
+        yield FastPath("_by_one_convert", f"float6_e2m3fn to {E4M3}", "float6_e2m3fn", call, off)
     yield _cast("round_by_adding", "float32", E4M3)
     yield _cast("narrow_in_16_bits", "bfloat16", E4M3)
     yield _cast("narrow", "float32", E4M3, rounding="up")

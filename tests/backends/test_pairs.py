@@ -11,7 +11,7 @@ import jaxcast
 from jaxcast import reference
 from jaxcast._backends.stablehlo import cast_array, general
 from jaxcast._bits import lanes
-from jaxcast._formats.formats import FORMATS
+from jaxcast._formats.formats import FORMATS, holds
 from jaxcast._formats.modes import Cast, default_overflow, resolve
 from jaxcast._selfcheck import samples
 
@@ -182,3 +182,15 @@ def test_to_complex(target, backend):
     for x, got in zip(inputs, results, strict=True):
         assert_same(np.real(got), reference.astype(x, np.finfo(target).dtype), x)
         assert_same(np.imag(got), np.zeros(x.shape, np.finfo(target).dtype), x)
+
+
+@pytest.mark.parametrize("source", [name for name in NAMES if 1 < FORMATS[name].bits <= 8])
+@pytest.mark.sweep
+def test_widening_by_default(source):
+    """A computed operand does not always take the path that an argument does."""
+
+    def computed(x, target):
+        return jaxcast.astype(x[::-1], target)[::-1]
+
+    targets = [name for name in FLOATS if name != source and holds(FORMATS[name], FORMATS[source])]
+    check(source, [(target, {}) for target in targets], jaxcast.astype, computed)

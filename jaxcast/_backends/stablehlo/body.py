@@ -12,7 +12,7 @@ from jaxcast._backends.stablehlo.general import LaneCast
 from jaxcast._backends.stablehlo.paths import convert, widened
 from jaxcast._bits.decode import Fields
 from jaxcast._bits.lanes import constant, load, select, store, unsigned, widen_float6
-from jaxcast._formats.formats import FLOAT32, FLOAT64, Float, Integer, holds
+from jaxcast._formats.formats import BOOL, FLOAT32, FLOAT64, Float, Format, Integer, holds
 from jaxcast._formats.modes import Cast
 
 
@@ -22,6 +22,8 @@ def cast_array(
     # XLA crashes on returning a constant of 6-bit floats, so that one is cast like any other.
     if cast.is_identity and not (cast.source.bits == 6 and producer == "constant"):
         return x
+    if platform == "cpu" and producer == "argument" and _widens_float6(cast):
+        return _by_one_convert(x, cast.target)
     if cast.source.bits == 6:  # Its values are at hand in float32, and its codes are not.
         lanes, cast = unsigned(widen_float6(x)), dataclasses.replace(cast, source=FLOAT32)
         return store(convert(LaneCast(lanes, cast, noise, platform, may_be_nan=False)), cast.target)
@@ -29,6 +31,22 @@ def cast_array(
         return result
     work = LaneCast(load(x, cast.source, platform), cast, noise, platform)
     return store(convert(work), cast.target)
+
+
+def _widens_float6(cast: Cast) -> bool:
+    """To or from a 6-bit float. Those have no bitcast, so lanes would need a convert as well."""
+    source, target = cast.source, cast.target
+    return 6 in (source.bits, target.bits) and source != BOOL and holds(target, source)
+
+
+def _by_one_convert(x: Array, target: Format) -> Array:
+    """For an operand that has no NaN, and that XLA can neither fold nor merge with its producer."""
+    assert isinstance(target, Float)
+    result = x.astype(target.name)
+    if target.specials != "fnuz":
+        return result
+    code = unsigned(result)  # XLA gives -0 its usual code, which is NaN here.
+    return store(select(code == target.nan_code, 0, code), target)
 
 
 def round_array(

@@ -65,26 +65,25 @@ def in_hardware(work: LaneCast, source: Float, target: Float) -> Array | None:
     return None
 
 
-def _is_default_on_cpu(work: LaneCast) -> bool:
+def is_default_on_cpu(work: LaneCast) -> bool:
     modes = work.cast.rounding, work.cast.overflow
     return work.platform == "cpu" and modes == ("nearest_even", "nonfinite") and work.cast.keeps_nan
 
 
 def to_float64(work: LaneCast, source: Float, target: Float) -> Array | None:
-    """From float32, by the CPU's convert. That flushes a subnormal, so give it a count of steps."""
-    if (source, target) != (FLOAT32, FLOAT64) or not _is_default_on_cpu(work):
+    """From float32, by the CPU's convert. That may flush a subnormal, so count its steps too."""
+    if (source, target) != (FLOAT32, FLOAT64) or not is_default_on_cpu(work):
         return None
-    x = Fields(work.lanes, source)
-    is_subnormal = signed(x.magnitude) < 1 << source.mantissa_bits
-    steps = unsigned(as_value(x.magnitude & ((1 << source.mantissa_bits) - 1), source))
-    normal = as_float(select(is_subnormal, steps | (x.lanes ^ x.magnitude), x.lanes), source)
-    factor = select(is_subnormal, 2.0**source.step_exponent, 1, np.float64)
-    return unsigned(normal.astype(np.float64) * factor)
+    lanes = pin(work.lanes, source)
+    magnitude = signed(Fields(lanes, source).magnitude)
+    steps = select(magnitude < 1 << source.mantissa_bits, magnitude, 0)
+    subnormal = as_value(steps, target) * 2.0**source.step_exponent
+    return unsigned(as_float(lanes, source).astype(np.float64)) | unsigned(subnormal)
 
 
 def from_float64(work: LaneCast, source: Float, target: Float) -> Array | None:
     """To float32, by the CPU's convert. That flushes a subnormal, so the adder rounds those."""
-    if (source, target) != (FLOAT64, FLOAT32) or not _is_default_on_cpu(work):
+    if (source, target) != (FLOAT64, FLOAT32) or not is_default_on_cpu(work):
         return None
     lanes = pin(work.lanes, source)
     magnitude = as_float(Fields(lanes, source).magnitude, source)
@@ -160,6 +159,34 @@ def widen(work: LaneCast, source: Float, target: Float) -> Array | None:
         value = lax.convert_element_type(count, np.dtype(target.name))
         subnormal = unsigned(value * constant(value, 2.0**source.step_exponent))
         code = select(count < constant(count, 1 << source.mantissa_bits), subnormal, code)
+    return encode.finish(encode.limit(code, x, work.cast), x, work.cast)
+
+
+def widen_by_doubling(work: LaneCast, source: Format, target: Float) -> Array | None:
+    """To a short float that holds the source, in lanes no wider than that float.
+
+    A float's fields, once moved, are the code of its value over a power of two. So is a small
+    integer. Doubling a value adds 1 to its exponent field, or doubles its code if that field is 0.
+    """
+    is_float = isinstance(source, Float)
+    if work.platform != "cpu" or target.bits > (16 if is_float else 8):
+        return None  # An integer needs a step for each bit of the mantissa, so a convert wins.
+    if not holds(target, source) or not target.has_zero:
+        return None
+    x = Fields(resize(work.lanes, 8 if target.bits <= 8 else 16), source)
+    shift = target.precision - source.precision if is_float else 0
+    code, one = x.magnitude << shift, 1 << target.mantissa_bits
+    if isinstance(source, Float) and not source.has_zero:
+        code += (target.bias - source.bias) * one
+        return encode.finish(maximum(code, target.floor_code(source.min)), x, work.cast)
+    doublings = source.step_exponent - target.step_exponent - shift
+    until_normal = min(doublings, target.mantissa_bits - shift)
+    for _ in range(-doublings):
+        code -= minimum(code >> 1, one)
+    for _ in range(until_normal):
+        code += minimum(code, one)
+    if doublings > until_normal:
+        code += select(x.magnitude == 0, 0, (doublings - until_normal) * one, code.dtype)
     return encode.finish(encode.limit(code, x, work.cast), x, work.cast)
 
 
@@ -289,6 +316,7 @@ PATHS = (
     same_exponent,
     widen_through_float16,
     widen,
+    widen_by_doubling,
     round_by_adding,
     narrow_in_16_bits,
     narrow,

@@ -62,6 +62,18 @@ def through_float32(work: LaneCast, source: Format, target: Float) -> Array | No
     return convert(wide)
 
 
+def short_to_float64(work: LaneCast, source: Float, target: Float) -> Array | None:
+    """Widens to float32 first. The CPU's convert goes on from there, if it has nothing to flush."""
+    if target != FLOAT64 or source.bits > 16 or not holds(FLOAT32, source):
+        return None
+    if not fast_floats.is_default_on_cpu(work):
+        return None
+    wide = widened(work, FLOAT32)
+    if source.step_exponent < FLOAT32.min_exponent:
+        return convert(wide)
+    return unsigned(as_float(wide.lanes, FLOAT32).astype(np.float64))
+
+
 def from_bool(work: LaneCast, source: Integer, target: Float) -> Array | None:
     """Multiplies the code of 1. Before jax 0.12, a select of bfloat16 codes is not vectorised."""
     if source != BOOL or not target.has_zero:
@@ -133,7 +145,13 @@ def to_integer(work: LaneCast, source: Float, target: Integer) -> Array | None:
 
 
 _PATHS: dict[tuple[type, type], Sequence[Callable[[LaneCast, Any, Any], Array | None]]] = {
-    (Float, Float): (*fast_floats.PATHS, through_float32),
+    (Float, Float): (short_to_float64, *fast_floats.PATHS, through_float32),
     (Float, Integer): (to_integer,),
-    (Integer, Float): (from_bool, integer_in_hardware, through_float32, integer_to_odd),
+    (Integer, Float): (
+        from_bool,
+        fast_floats.widen_by_doubling,
+        integer_in_hardware,
+        through_float32,
+        integer_to_odd,
+    ),
 }
