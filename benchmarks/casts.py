@@ -18,7 +18,7 @@ from timing import Call, check, floor, jitted, race, table, values
 
 import jaxcast
 from jaxcast._backends import choice, libraries
-from jaxcast._formats.formats import FORMATS
+from jaxcast._formats.formats import FORMATS, holds
 from jaxcast._formats.modes import Cast, default_overflow, resolve
 
 E4M3, E5M2, FP4 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
@@ -175,24 +175,32 @@ _cached_values = functools.lru_cache(maxsize=1)(values)
 
 
 def default_casts_table(size: int) -> str:
-    """The time of each default cast over that of `jnp.astype`: the medians, and the worst."""
+    """The time of each default cast over that of `jnp.astype`: the medians, and the worst.
+
+    A widening cast, whose target holds every value of its source, is in two rows.
+    """
     common = ["float32", "bfloat16", "float16", "int32", "int8", "uint8", "bool"]
-    groups: dict[str, dict[Case, float]] = {"common": {}, "other": {}}
+    limits = {"common": 1.15, "other": 2, "widening": 1.1}
+    groups: dict[str, dict[Case, float]] = {name: {} for name in limits}
     without_jnp = []
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
         for source in FORMATS:
             for target in FORMATS:
                 is_common = source in (*common, E4M3, E5M2, FP4) and target in common
+                widens = source != target and holds(FORMATS[target], FORMATS[source])
                 ratio = _default_cast_ratio(source, target, size, 15 if is_common else 3)
-                if ratio and ratio > 1.4 and not is_common:  # it may make the list: measure it well
-                    ratio = _default_cast_ratio(source, target, size, 15)
+                if ratio and ratio > (1 if widens else 1.4) and not is_common:
+                    ratio = _default_cast_ratio(source, target, size, 15)  # It may make a list.
                 if ratio is None:
                     without_jnp.append(str(Case(source, target)))
-                else:
-                    groups["common" if is_common else "other"][Case(source, target)] = ratio
+                    continue
+                groups["common" if is_common else "other"][Case(source, target)] = ratio
+                if widens:
+                    groups["widening"][Case(source, target)] = ratio
             jax.clear_caches()
     rows = []
-    for (name, ratios), limit in zip(groups.items(), (1.15, 2), strict=True):
+    for name, limit in limits.items():
+        ratios = groups[name]
         worst = sorted(ratios, key=ratios.__getitem__, reverse=True)[:10]
         within = sum(ratio <= limit for ratio in ratios.values())
         rows.append(
