@@ -63,6 +63,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = items[index::count]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each `gc.collect`, and the exit, would search all that has been imported
+
+
 def optional(config, name, module):
     if name in config.getoption("--require"):
         return importlib.import_module(module)

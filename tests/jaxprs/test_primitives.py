@@ -32,6 +32,7 @@ def rules_of(primitive):
 
 
 def test_every_primitive_with_a_body_is_known():
+    gc.unfreeze()  # `get_objects` leaves out what tests/conftest.py froze
     found = {
         primitive.name
         for primitive in gc.get_objects()
