@@ -27,8 +27,9 @@ generate: $(VENV)/.group-demo $(VENV)/.package
 quantize: $(VENV)/.group-demo $(VENV)/.package
 	@$(BIN)/python examples/quantize_model.py $(ARGS)
 
+# Each worker takes a run of neighbouring tests, which share compiled programs.
 test: $(VENV)/.group-test $(VENV)/.package
-	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-sweeps: $(VENV)/.group-test $(VENV)/.package
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m sweep $(ARGS)
@@ -39,7 +40,7 @@ test-versions: $(addprefix test-on-,$(LOCKS))
 # The tests and the sweeps, in an environment of one lock. The newest JAX has no CUDA plugin.
 test-on-%:
 	$(MAKE) VENV=$(VENV)-$* LOCK=$* $(if $(filter-out newest,$*),$(VENV)-$*/.group-h100) test \
-		ARGS="-m 'not exhaustive' $(ARGS)"
+		ARGS="--dist loadgroup -m 'not exhaustive' $(ARGS)"
 
 test-peers: $(VENV)/.group-peers $(VENV)/.group-vllm $(VENV)/.package
 	$(BIN)/pytest -q -W ignore tests/peers $(ARGS)
