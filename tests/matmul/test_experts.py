@@ -303,11 +303,15 @@ def test_a_ragged_dot_gathers_no_expert(spec):
         assert_ragged(np.asarray(function(sharded, x, sizes)), x, values(q), sizes)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("axis_type", [swept("Auto"), "Explicit"])
 @pytest.mark.parametrize(
     ("of_experts", "of_ids"),
-    [(("a", None, None), None), ((None, None, "b"), "a"), ((None, None, "b"), None)],
+    [
+        (("a", None, None), None),
+        ((None, None, None), "a"),
+        swept((None, None, "b"), "a"),
+        swept((None, None, "b"), None),
+    ],
     ids=str,
 )
 def test_picked_experts_on_a_mesh(axis_type, of_experts, of_ids):
@@ -323,3 +327,25 @@ def test_picked_experts_on_a_mesh(axis_type, of_experts, of_ids):
         result, d_x = jax.jit(with_a_gradient(dequantizing(function)))(*operands)
     assert_each_row(result, x, values(q)[IDS])
     assert_each_row(d_x, g, values(q)[IDS].mT)
+
+
+@pytest.mark.sweep
+def test_experts_that_are_picked_before_auto_axes():
+    q, x = drawn(INT4, (4, 32, 8), 1), normal(4, 32)
+
+    def function(w, x, ids):
+        return jax.sharding.auto_axes(times, out_sharding=jax.P())(x, w[ids])
+
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        x, ids = jax.device_put((x, IDS), jax.P())
+        got = dequantizing(function)(q.to_device(jax.P(None, None, "b")), x, ids)
+    assert_each_row(got, x, values(q)[IDS])
+
+
+@pytest.mark.sweep
+def test_a_vmap_over_examples_that_are_split_explicitly():
+    q, x = drawn(INT4, (4, 32, 8), 1), normal(4, 32)
+    with jax.set_mesh(cpu_mesh("Explicit")):
+        function = jax.vmap(dequantizing(lambda w, x, i: x @ jnp.take(w, i, 0)), (None, 0, 0))
+        got = function(q.to_device(jax.P()), *jax.device_put((x, IDS), jax.P("a")))
+    assert_each_row(got, x, values(q)[IDS])

@@ -199,14 +199,25 @@ class View(Carried):
 
     def sharded_as(self, sharding: jax.NamedSharding) -> Any:
         """Moves the narrow parts, so that a weight also travels between devices narrow."""
-        q, spec = self.copied(), sharding.spec
-        if q is None or spec.reduced or spec.unreduced or jax.P.UNCONSTRAINED in tuple(spec):
-            return jaxprs.sharded_as(self.array(), sharding)
+        spec = sharding.spec
+        is_plain = not (spec.reduced or spec.unreduced or jax.P.UNCONSTRAINED in tuple(spec))
+        # At each end of `auto_axes`, the current mesh is already that of the result.
+        with jax.sharding.use_abstract_mesh(self._mesh()):
+            q = self.copied() if is_plain else None
+            wide = self.array() if q is None else None
+        if q is None:
+            return jaxprs.sharded_as(wide, sharding)
 
         def moved(part: Array, spec: Any) -> Array:
             return jaxprs.sharded_as(part, sharding.update(spec=spec))
 
         return self.holding(jax.tree.map(moved, q, _specs_of_parts(q, spec, sharding.mesh)))
+
+    def _mesh(self) -> Any:
+        """The mesh under which its entries were picked."""
+        current = jax.sharding.get_abstract_mesh()
+        own = current if self.index is None else jax.typeof(self.index).sharding.mesh
+        return current if own.empty else own
 
     def entering_shards(self, spec: Any, mesh: Any) -> tuple[Any, Any]:
         q = self.copied()

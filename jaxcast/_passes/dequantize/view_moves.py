@@ -184,12 +184,12 @@ def _gather(node: Node, x: View, rest: list[Any]) -> Sequence[Any]:
 
 
 def _keeps_its_sharding(node: Node, count: int) -> bool:
-    """Whether `q[index]` would give a gather's explicit sharding. JAX refuses if both are split."""
+    """Whether `q[index]` would give a gather's explicit sharding. It refuses a split index."""
     of_stack, of_indices, of_result = (
         (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
         for aval in (*node.operand_types, *node.result_types)
     )
-    is_refused = any(of_stack[:count]) or (any(of_stack) and any(of_indices))
+    is_refused = any(of_stack[:count]) or any(of_indices)
     return not is_refused and of_result == (*of_indices[:-1], *of_stack[count:])
 
 
