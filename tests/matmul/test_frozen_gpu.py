@@ -130,3 +130,11 @@ def test_h100_stores_at_most_one_of_16_experts(format, case, rows, bytes_per_wei
 
     stored = experts.h100_temporary_bytes(dequantizing(getattr(experts, case)), format, rows)
     assert stored < bytes_per_weight * experts.INPUTS * experts.OUTPUTS
+
+
+@pytest.mark.usefixtures("cuda_plugin")
+def test_h100_copies_no_expert_that_16_rows_share():
+    import experts
+
+    stored = experts.h100_temporary_bytes(dequantizing(lambda w, x, i: x @ w[i[0]]), "nvfp4", 16)
+    assert stored < experts.INPUTS * experts.OUTPUTS / 2

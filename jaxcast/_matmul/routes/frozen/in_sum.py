@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -40,11 +41,7 @@ def multiply(task: Task) -> Array:
 
     if platform == "cuda" and len(frozen.shape) - 1 not in axes.summed:
         # XLA fuses a sum down columns only if its state is under 12 bytes, so take one row each.
-        each_apart = jax.vmap(lambda row, frozen: sums_of(row[None], frozen)[0], (0, None))
-        runs = [(rows[i : i + _REREADS], frozen) for i in range(0, len(rows), _REREADS)]
-        if len(runs) > 1:  # The barriers stop XLA from unpacking the codes once for all runs.
-            runs = list(map(lax.optimization_barrier, runs))
-        sums = jnp.concatenate([each_apart(*run) for run in runs])
+        sums = _for_each_row(lambda row, frozen: sums_of(row[None], frozen)[0], rows, frozen)
     else:
         sums = sums_of(rows, frozen)
 
@@ -52,6 +49,17 @@ def multiply(task: Task) -> Array:
     order = [of_x[axis] for axis in x_axes.kept] + [of_weights[axis] for axis in sorted(of_weights)]
     sums = sums.reshape([product.shapes[product.wanted][axis] for axis in order])
     return astype(in_order(sums, order), product.dtype)
+
+
+def _for_each_row(function: Callable[[Array, Frozen], Array], rows: Array, frozen: Frozen) -> Array:
+    """A `vmap` over the rows. XLA would store codes that many of them share, as bytes."""
+    if frozen.layer is not None:  # Each row picks the entries anew.
+        picking = jax.vmap(lambda row, it: function(row, dataclasses.replace(frozen, layer=it)))
+        return picking(rows, lax.broadcast(frozen.layer, [len(rows)]))
+    runs = [(rows[i : i + _REREADS], frozen) for i in range(0, len(rows), _REREADS)]
+    if len(runs) > 1:  # The barriers stop XLA from unpacking the codes once for all runs.
+        runs = list(map(lax.optimization_barrier, runs))
+    return jnp.concatenate([jax.vmap(function, (0, None))(*run) for run in runs])
 
 
 def _added(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
