@@ -57,7 +57,7 @@ WITH_BODIES = {
             scatter-min scatter-max custom_linear_solve linear_call custom_vmap_call
             custom_jvp_call_jaxpr custom_partitioning compute_on xla_metadata_call cudnn_fusion
             run_state run_scoped pallas_call core_map mpmd_map jaxpr_call Scan3
-            custom_fusion fusible emit_pipeline pipeline_body
+            custom_fusion fusible emit_pipeline pipeline_body program_order
         """),
         Kind.SEALED,
     ),
