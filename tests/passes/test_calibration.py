@@ -20,7 +20,7 @@ from jax import lax
 
 import jaxcast
 from jaxcast import ScaledFormat, quantize_weights
-from jaxcast._passes.calibrate import calibration, feedback, statistics
+from jaxcast._passes.calibrate import calibration, feedback, grids, statistics
 
 sweep = pytest.mark.sweep
 W, STACK = normal(64, 16, seed=1), normal(4, 64, 16, seed=2)
@@ -57,6 +57,16 @@ def test_the_first_sweep_is_gptq_and_each_later_one_does_better():
     )
     first, second, third = (np.trace((it - W).T @ gram @ (it - W)) for it in results)
     assert first > second >= third
+
+
+def test_the_search_clips_the_end_of_a_block_that_costs_less():
+    """Two blocks of 17 whole numbers, of which 4 bits hold all but one."""
+    x = np.tile(np.arange(-8, 9, dtype=np.float32)[:, None], 2)
+    costs = np.float32(x != [8, -8])
+    usual = grids.Grid(jnp.full(2, 1 / 1.15, np.float32), jnp.zeros(2, np.float32))
+    best = grids.best_scales(INT4, jnp.asarray(x), jnp.asarray(costs), usual, None)
+    assert best.step.tolist() == [1, 1]
+    assert best.zero_point.tolist() == [0, -1]
 
 
 @pytest.mark.sweep

@@ -77,6 +77,18 @@ def _factors(format: ScaledFormat, block_size: int) -> Any:
     return np.array([1, *np.geomspace(lowest, highest, _CANDIDATES - 1)], np.float32)
 
 
+def _candidates(format: ScaledFormat, block_size: int) -> Any:
+    """Rows of a factor, and what to add to the zero point before it is rounded.
+
+    Rounded down or up, a zero point gives the same grid but clips the other end of the block.
+    """
+    factors = _factors(format, block_size)
+    if not format.zero_point:
+        return np.stack([factors, np.zeros_like(factors)], 1)
+    rows = [(1, 0), *((factor, shift) for factor in factors[1:] for shift in (-0.5, 0.5))]
+    return np.array(rows, np.float32)
+
+
 def best_scales(
     format: ScaledFormat, x: Array, costs: Array, usual: Grid, tensor_scale: Array | None
 ) -> Grid:
@@ -87,10 +99,11 @@ def best_scales(
     element = element_of(format)
     middle, unit = (element.min + element.max) / 2, jnp.abs(x).max()
 
-    def with_factor(best: tuple[Array, Grid], factor: Array) -> Any:
+    def with_factor(best: tuple[Array, Grid], candidate: Array) -> Any:
+        factor, shift = candidate
         scale, zero_point = round_to(usual.step * factor, format.scale), usual.zero_point
         if zero_point is not None:  # The middle of the range stays where it is.
-            zero_point = round_to(middle + (zero_point - middle) / factor, format.element)
+            zero_point = round_to(middle + (zero_point - middle) / factor + shift, format.element)
         grid = Grid(scale if tensor_scale is None else scale * tensor_scale, zero_point)
         # In units of the largest weight, because the squares might leave float32's range.
         each = costs * jnp.square((grid.nearest(format, x) - x) * (1 / unit))
@@ -100,5 +113,5 @@ def best_scales(
         return jax.tree.map(lambda a, b: jnp.where(cost < best[0], a, b), new, best), None
 
     start = jnp.full_like(usual.step, np.inf), usual
-    (_, best), _ = lax.scan(with_factor, start, _factors(format, len(x)))
+    (_, best), _ = lax.scan(with_factor, start, _candidates(format, len(x)))
     return best
