@@ -1,11 +1,12 @@
 """What `quantize_weights` gains on SmolLM2-135M and ResNet-18, and what it costs.
 
-It takes many minutes, and downloads both models.
+It takes many minutes, and downloads both models. If llm-compressor is installed, it runs that too.
 """
 
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -23,7 +24,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import resnet
-from timing import table
+from timing import against, table
 
 import jaxcast
 
@@ -34,10 +35,6 @@ import model_folder
 WINDOW = 256
 #: Of the divergence, over nearest rounding's: on the same kind of text, and on another.
 TARGETS = 0.3, 0.55
-
-
-def _against(figure: str, holds: bool) -> str:
-    return figure if holds else f"**{figure}, which misses the target**"
 
 
 def _chapters(*names: str) -> str:
@@ -77,6 +74,35 @@ class LanguageModel:
         )
         return jax.block_until_ready(small)
 
+    def by_gptq(self, format: str) -> tuple[llama.Params, float]:
+        """By llm-compressor, with its defaults, in float32 as ours is. Also its CPU seconds."""
+        import torch
+        import transformers
+        from compressed_tensors.quantization import preset_name_to_scheme
+        from llmcompressor import oneshot
+        from llmcompressor.modifiers.gptq import GPTQModifier
+
+        preset, changes = {
+            "int4": ("W4A16_ASYM", {"group_size": 32, "scale_dtype": torch.bfloat16}),
+            "nvfp4": ("NVFP4A16", {}),
+        }[format]
+        scheme = preset_name_to_scheme(preset, ["Linear"])
+        scheme.weights = scheme.weights.model_copy(update=changes)
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+        rows = [{"input_ids": row} for row in torch.tensor(self.samples).long()]
+        call = functools.partial(
+            oneshot,
+            model=model,
+            processor=transformers.AutoTokenizer.from_pretrained(self.folder),
+            recipe=GPTQModifier(config_groups={"layers": scheme}, ignore=["lm_head"]),
+            dataset=torch.utils.data.DataLoader(rows),
+        )
+        with contextlib.redirect_stdout(sys.stderr):
+            _, seconds = _timed(call)
+        # It leaves each weight's rounded values in the place of the dense ones.
+        weights = {name: x.numpy() for name, x in model.state_dict().items() if "weight" in name}
+        return self.stacked(weights), seconds
+
     @functools.cached_property
     def _exact(self) -> list[list[jax.Array]]:
         return [[self.vectors(self.params, it) for it in text] for text in self.held_out]
@@ -109,20 +135,31 @@ def _timed(function: Any, *arguments: Any) -> tuple[Any, float]:
 
 
 def format_table(model: LanguageModel, format: str) -> str:
-    """The targets are `TARGETS`."""
+    """The targets are `TARGETS`, and to be no worse and no slower than llm-compressor."""
     nearest = model.divergences(model.quantized(format, calibrate=False))
     small, seconds = _timed(model.quantized, format)
     ours = model.divergences(small)
-    ratios = zip(ours, ours / nearest, TARGETS, strict=True)
+
+    def cells(divergences: np.ndarray) -> list[str]:
+        return [f"{a:.4f} ({a / b:.2f}×)" for a, b in zip(divergences, nearest, strict=True)]
+
     rows = [
         ["nearest", *(f"{it:.4f}" for it in nearest), ""],
         [
             "`quantize_weights`",
-            *(_against(f"{it:.4f} ({ratio:.2f}×)", ratio <= most) for it, ratio, most in ratios),
+            *map(against, cells(ours), ours / nearest <= TARGETS),
             f"{seconds:.0f}",
         ],
     ]
-    return table([f"SmolLM2 in {format}", "divergence, manual", "licence", "CPU seconds"], rows)
+    header = [f"SmolLM2 in {format}", "divergence, manual", "licence", "CPU seconds"]
+    if not importlib.util.find_spec("llmcompressor"):
+        return table(header, rows) + "\n\nllm-compressor is not installed, so it is skipped."
+    small, their_seconds = model.by_gptq(format)
+    theirs = model.divergences(small)
+    ratios = *(ours / theirs), seconds / their_seconds
+    rows.append(["llm-compressor's GPTQ", *cells(theirs), f"{their_seconds:.0f}"])
+    rows.append(["ours over theirs", *(against(f"{it:.2f}×", it <= 1) for it in ratios)])
+    return table(header, rows)
 
 
 def resnet_table() -> str:
@@ -151,7 +188,7 @@ def resnet_table() -> str:
 
     (nearest, _), (ours, seconds) = errors(False), errors(True)
     figures = (
-        _against(f"{a:.2%} ({a / b:.2f}×)", a <= b / 2) for a, b in zip(ours, nearest, strict=True)
+        against(f"{a:.2%} ({a / b:.2f}×)", a <= b / 2) for a, b in zip(ours, nearest, strict=True)
     )
     rows = [
         ["nearest", *(f"{it:.2%}" for it in nearest), ""],
@@ -174,7 +211,7 @@ def scaling_table() -> str:
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         few, many = pool.map(_cost, (3, 30))
     rows = [[str(n), f"{it[0]:.0f}", f"{it[1] / 1e6:.0f} MB"] for n, it in ((3, few), (30, many))]
-    rows.append(["ratio", *(_against(f"{it:.1f}×", it <= 11) for it in np.divide(many, few))])
+    rows.append(["ratio", *(against(f"{it:.1f}×", it <= 11) for it in np.divide(many, few))])
     return table(["SmolLM2's layers", "CPU seconds", "peak memory"], rows)
 
 
