@@ -100,7 +100,8 @@ class LanguageModel:
         with contextlib.redirect_stdout(sys.stderr):
             _, seconds = _timed(call)
         # It leaves each weight's rounded values in the place of the dense ones.
-        weights = {name: x.numpy() for name, x in model.state_dict().items() if "weight" in name}
+        tensors = model.state_dict()
+        weights = {name: x.numpy() for name, x in tensors.items() if name.endswith(".weight")}
         return self.stacked(weights), seconds
 
     @functools.cached_property
