@@ -165,16 +165,17 @@ def widen(work: LaneCast, source: Float, target: Float) -> Array | None:
 def widen_by_doubling(work: LaneCast, source: Format, target: Float) -> Array | None:
     """To a short float that holds the source, in lanes no wider than that float.
 
-    A float's fields, once moved, are the code of its value over a power of two. So is a small
-    integer. Doubling a value adds 1 to its exponent field, or doubles its code if that field is 0.
+    Shifted into place, a float's fields or a small integer are the code of the value over a power
+    of two. Doubling a value adds 1 to its exponent field, or doubles its code if that field is 0.
     """
-    is_float = isinstance(source, Float)
-    if work.platform != "cpu" or target.bits > (16 if is_float else 8):
-        return None  # An integer needs a step for each bit of the mantissa, so a convert wins.
-    if not holds(target, source) or not target.has_zero:
+    if work.platform != "cpu" or target.bits > 16 or not holds(target, source):
         return None
+    if not target.has_zero or (isinstance(source, Integer) and source.bits >= 8):
+        return None  # Each bit of an integer takes a step, so a convert is faster for long ones.
+    if isinstance(source, Integer) and not source.signed and target in _HARDWARE["cpu"]:
+        return None  # The processor's two converts are faster.
     x = Fields(resize(work.lanes, 8 if target.bits <= 8 else 16), source)
-    shift = target.precision - source.precision if is_float else 0
+    shift = target.precision - source.precision
     code, one = x.magnitude << shift, 1 << target.mantissa_bits
     if isinstance(source, Float) and not source.has_zero:
         code += (target.bias - source.bias) * one

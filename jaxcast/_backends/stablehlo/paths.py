@@ -66,8 +66,8 @@ def short_to_float64(work: LaneCast, source: Float, target: Float) -> Array | No
     """Widens to float32 first. The CPU's convert goes on from there, if it has nothing to flush."""
     if target != FLOAT64 or source.bits > 16 or not holds(FLOAT32, source):
         return None
-    if not fast_floats.is_default_on_cpu(work):
-        return None
+    if not fast_floats.is_default_on_cpu(work) or not source.has_zero:
+        return None  # With no zero there are no subnormals, and `widen` has little to do.
     wide = widened(work, FLOAT32)
     if source.step_exponent < FLOAT32.min_exponent:
         return convert(wide)
