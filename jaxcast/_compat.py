@@ -41,6 +41,9 @@ SCALED_DOT_TAKES_FLOAT4 = _VERSION >= (0, 12, 1)
 #: Before this, `auto_axes` may take a whole sum for each device's term of an unreduced result.
 AUTO_AXES_GIVES_TERMS = _VERSION >= (0, 12, 1)
 
+#: Before this, a `scan`'s gradient loses the rule of each `custom_jvp` in its forward pass.
+SCAN_KEEPS_CUSTOM_JVP = _VERSION >= (0, 12, 1)
+
 #: Before this, Mosaic GPU cannot lower a `custom_jvp`.
 KERNELS_LOWER_CUSTOM_JVP = _VERSION >= (0, 12)
 

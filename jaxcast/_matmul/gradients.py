@@ -17,10 +17,11 @@ from jaxcast._cast.scope import own_code
 from jaxcast._formats.modes import check_name
 from jaxcast._formats.parser import parse_format
 from jaxcast._formats.scaled import ScaledFormat
+from jaxcast._matmul.sharding import mapped_like
 from jaxcast._scaled.quantize import fake_quantize
 
 
-def _refuse(*_: Any) -> NoReturn:
+def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(
         "A product under a recipe or in float16 rounds its gradients, as round_gradient does, so "
         "it has no forward-mode derivative. Use jax.grad, jax.vjp or jax.jacrev."
@@ -31,8 +32,8 @@ def _refuse(*_: Any) -> NoReturn:
 _transposable_p: Any = _jax.primitive(
     "jaxcast_reverse_only",
     lambda x: x,
-    _refuse,
-    impl=_refuse,
+    refuse_forward_mode,
+    impl=refuse_forward_mode,
     batch=lambda _, operands, axes: (_transposable_p.bind(*operands), axes[0]),
     transpose=lambda cotangent, _: [cotangent],
 )
@@ -93,4 +94,4 @@ def round_gradient(x: ArrayLike, format: Any, /, **options: Any) -> Array:
     jax.eval_shape(backward, traced, array)  # so that a mistake fails here
     identity = jax.custom_vjp(lambda x, _: x)
     identity.defvjp(lambda x, traced: (x, traced), backward)
-    return identity(reverse_only(array), traced)
+    return identity(reverse_only(mapped_like(array, traced)), traced)

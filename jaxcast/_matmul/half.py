@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +13,24 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
-from jaxcast._matmul.gradients import reverse_only
 from jaxcast._matmul.operations import LHS, RESULT, RHS, Operation, Part
-from jaxcast._matmul.powers import exponent_of, largest_finite, times_power_of_two
+from jaxcast._matmul.powers import (
+    balancing_exponent,
+    exponent_of,
+    largest_finite,
+    power_of_two,
+    times_power_of_two,
+)
 from jaxcast._matmul.product import Product
-from jaxcast._matmul.sharding import forward_product, left_to_the_compiler, saveable_as_a_dot
+from jaxcast._matmul.rederived import rederived
+from jaxcast._matmul.rounding import standing_for
+from jaxcast._matmul.sharding import (
+    examples_first,
+    forward_product,
+    left_to_the_compiler,
+    saveable_as_a_dot,
+)
+from jaxcast._matmul.tangent import Factors, Kept, nonzero, tangent_of
 
 #: The name, for a remat policy, of a product's narrow operands, their scales and its result.
 NARROW = "jaxcast.narrow"
@@ -76,37 +89,50 @@ def _named(half: _Half) -> _Half:
     return _Half(half.original, *checkpoint_name((half.data, half.exponent), NARROW))
 
 
-def _product(product: Product, halves: dict[Part, _Half], rest: Sequence[Array]) -> Array:
-    """Its gradients are products of the same kind, so that every order scales its cotangent."""
-    halves = {
-        part: half._replace(original=reverse_only(half.original)) for part, half in halves.items()
-    }
-    return _scaled_sum(product, halves, rest)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scaled_sum(product: Product, halves: dict[Part, _Half], rest: Sequence[Array]) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _product(product: Product, halves: Factors, rest: Sequence[Array]) -> Array:
     first, second = (halves[part] for part in product.factors)
     total = product.sum(first.data, second.data, *rest, dtype=_FLOAT32)
-    return astype(times_power_of_two(total, first.exponent + second.exponent), product.dtype)
+    total = times_power_of_two(total, first.exponent + second.exponent)
+    return examples_first(astype(total, product.dtype))
 
 
-def _forward(product: Product, halves: dict[Part, _Half], rest: Sequence[Array]) -> Any:
-    result = _product(product, halves, rest)
+@own_code
+def _with_tangent(product: Product, primals: Any, slopes: Any) -> tuple[Array, Array]:
+    halves, rest = primals
+    function = functools.partial(_product, product)
+    result = rederived(function(halves, rest), function, halves, rest)
     if product.wanted == RESULT:
         result = saveable_as_a_dot(product, result)
-    return result, (halves, rest)
+    tangents = nonzero({part: half.original for part, half in slopes[0].items()})
+    return result, tangent_of(result, _HalfGradients(product), tangents, Kept(halves, rest))
 
 
-def _backward(product: Product, kept: Any, cotangent: Array) -> Any:
-    halves, rest = kept
-    cotangent = product.without_padding(product.wanted, cotangent, rest)
-    known = halves | {product.wanted: _narrowed(cotangent)}
-    gradients = {}
-    for wanted in halves:
-        others = {part: half for part, half in known.items() if part != wanted}
-        gradients[wanted] = _Half(_product(product.giving(wanted), others, rest))
-    return gradients, None
+_product.defjvp(_with_tangent, symbolic_zeros=True)
 
 
-_scaled_sum.defvjp(_forward, _backward)
+class _HalfGradients(NamedTuple):
+    """The gradients are products of the same kind, so that every order scales its cotangent."""
+
+    product: Product
+
+    def factors(self, kept: Kept, cotangent: Array, wanted: Collection[Part]) -> dict[Part, Any]:
+        given = self.product.wanted
+        cotangent = self.product.without_padding(given, cotangent, kept.rest)
+        known = {**kept.operands, given: _narrowed(cotangent)}
+        return {it: {part: half for part, half in known.items() if part != it} for it in wanted}
+
+    def gradient(self, part: Part, factors: Factors, rest: Sequence[Array]) -> Array:
+        return _product(self.product.giving(part), factors, rest)
+
+    def with_scales_applied(self, factors: Factors) -> dict[Part, Array]:
+        """Float16 lacks the range for all examples. Float32 holds its values, and so does TF32."""
+        shift = balancing_exponent(*(half.exponent for half in factors.values()))
+        pairs = zip(factors.items(), (shift, -shift), strict=True)
+        return {part: _widened(half, own) for (part, half), own in pairs}
+
+
+def _widened(half: _Half, exponent: Array) -> Array:
+    """The values times `2**exponent`."""
+    values = astype(half.data, _FLOAT32) * power_of_two(half.exponent + exponent)
+    return standing_for(astype(half.original, _FLOAT32) * power_of_two(exponent), values)

@@ -4,30 +4,43 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jaxcast import _compat
 from jaxcast._bits import randomness
+from jaxcast._cast.astype import astype
 from jaxcast._cast.scope import own_code
 from jaxcast._matmul.factors import Factor, Frozen
 from jaxcast._matmul.gradients import reverse_only
 from jaxcast._matmul.operations import LHS, RESULT, RHS, Dot, Operation, Part, RaggedDot
+from jaxcast._matmul.powers import (
+    balancing_exponent,
+    exponent_of,
+    largest_finite,
+    power_of_two,
+    times_power_of_two,
+)
 from jaxcast._matmul.product import Product, in_order
 from jaxcast._matmul.recipes import Recipe, needs_key
-from jaxcast._matmul.rounding import Rounder, hadamard_mixed, has_no_direction
+from jaxcast._matmul.rederived import rederived
+from jaxcast._matmul.rounding import Rounder, hadamard_mixed, has_no_direction, standing_for
 from jaxcast._matmul.routes.block_scaled import is_block_scaled
 from jaxcast._matmul.routes.frozen.kernel import gives_int8_rows
 from jaxcast._matmul.routes.multiply import multiply, times_frozen
 from jaxcast._matmul.sharding import (
     forward_product,
     left_to_the_compiler,
+    mapped_like,
     saveable_as_a_dot,
     varying_like_all,
 )
+from jaxcast._matmul.tangent import Factors, Kept, nonzero, tangent_of
+from jaxcast._scaled.quantize import with_derivative_of
 from jaxcast._scaled.quantized import Quantized, without_float6_constant
 
 
@@ -72,13 +85,17 @@ def _under_recipe(
 def _with_trained_weights(
     layer: Layer, activations: Array, weights: Array, rest: Sequence[Array], key: Any
 ) -> Array:
-    def forward(*arguments: Any) -> tuple[Array, _Kept]:
-        result, kept = layer.forward(*arguments)
-        return saveable_as_a_dot(layer.product, result), kept
+    def derivative(primals: Any, slopes: Any) -> tuple[Array, Array]:
+        tangents = nonzero({layer.activation: slopes[0], layer.weight: slopes[1]})
+        activations, weights, rest, key = primals
+        result, operands = layer.forward_and_kept(activations, weights, rest, wanted=tangents)
+        result = rederived(result, layer.forward, activations, weights, rest)
+        tangent = tangent_of(result, layer, tangents, Kept(operands, rest, key))
+        return saveable_as_a_dot(layer.product, result), tangent
 
-    function = jax.custom_vjp(lambda *arguments: layer.forward(*arguments)[0])
-    function.defvjp(forward, lambda kept, cotangent: (*layer.backward(kept, cotangent), None, None))
-    return function(reverse_only(activations), reverse_only(weights), rest, key)
+    function = jax.custom_jvp(lambda *arguments: layer.forward(*arguments[:3]))
+    function.defjvp(own_code(derivative), symbolic_zeros=True)
+    return function(mapped_like(activations, key), weights, rest, key)
 
 
 def _trained_dot(
@@ -125,11 +142,11 @@ def _with_frozen_weights(
 
     A scan would store anything made from them once for each iteration, even a resharded copy.
     """
-    activations = reverse_only(varying_like_all(activations, frozen, rest, key))
+    activations = reverse_only(mapped_like(varying_like_all(activations, frozen, rest, key), key))
     own_sharding = sharding and sharding.update(spec=jax.typeof(activations).sharding.spec)
 
     def result(*arguments: Any) -> Array:
-        return layer.forward(*arguments)[0]
+        return layer.forward(*arguments[:3])
 
     def saveable_result(*arguments: Any) -> Array:
         return saveable_as_a_dot(layer.product, result(*arguments))
@@ -146,13 +163,14 @@ def _with_frozen_weights(
     return function(activations, frozen, rest, key)
 
 
-class _Kept(NamedTuple):
-    """What the backward pass needs. An operand that it would round alike is kept rounded."""
+class _KeptOperand(NamedTuple):
+    """An operand as the backward pass keeps it.
 
-    activations: Array | Factor
-    weights: Array | Factor | Frozen
-    rest: Sequence[Array]
-    key: Array | None
+    If the rounder holds its result, only a second derivative needs the `original`.
+    """
+
+    original: Array
+    rounder: Rounder
 
 
 class Layer(NamedTuple):
@@ -164,45 +182,82 @@ class Layer(NamedTuple):
 
     @property
     def activation(self) -> Part:
-        return LHS if self.weight == RHS else RHS
+        return _other(self.weight)
 
     @property
     def mixes(self) -> bool:
         """A ragged dot's groups end anywhere, so mixing its rows would not cancel."""
         return self.recipe.hadamard and not isinstance(self.product.operation, RaggedDot)
 
-    def forward(
-        self, activations: Array, weights: Array | Frozen, rest: Sequence[Array], key: Any
-    ) -> tuple[Array, _Kept]:
-        product = self.product
-        activations = product.without_padding(self.activation, activations, rest)
-        if not isinstance(weights, Frozen):
-            weights = product.without_padding(self.weight, weights, rest)
-        x = self._rounded(product, self.activation, activations)
-        w = self._rounded(product, self.weight, weights)
-        result = multiply(product, {self.activation: x, self.weight: w}, rest)
-        keeps_x = has_no_direction(self.recipe.activations) and not self.mixes
-        keeps_w = has_no_direction(self.recipe.weights)
-        return result, _Kept(x if keeps_x else activations, w if keeps_w else weights, rest, key)
+    def forward(self, activations: Array, weights: Array | Frozen, rest: Sequence[Array]) -> Array:
+        return self.forward_and_kept(activations, weights, rest, wanted=())[0]
 
-    def backward(self, kept: _Kept, cotangent: Array) -> tuple[Array, Array]:
-        """The gradients of the activations and of the weights."""
-        first_key, second_key = self._gradient_keys(kept.key)
-        product = self.product.giving(self.activation)
-        cotangent = product.without_padding(RESULT, cotangent, kept.rest)
-        g = self._rounded(product, RESULT, cotangent, first_key)
-        w = self._rounded(product, self.weight, kept.weights)
-        d_activations = multiply(product, {RESULT: g, self.weight: w}, kept.rest)
+    def forward_and_kept(
+        self, activations: Array, weights: Any, rest: Sequence[Array], wanted: Collection[Part]
+    ) -> tuple[Array, dict[Part, _KeptOperand]]:
+        """The result, and the operands that the gradients of the `wanted` ones need."""
+        product, factors, kept = self.product, dict[Part, Any](), {}
+        for part, x in (self.activation, activations), (self.weight, weights):
+            if isinstance(x, Frozen):
+                factors[part] = x
+                continue
+            x = product.without_padding(part, x, rest)
+            if _other(part) in wanted:
+                factors[part], kept[part] = self._rounded_and_kept(part, x)
+            else:
+                factors[part] = self._rounded(product, part, x)
+        return multiply(product, factors, rest), kept
 
-        product, activations = self.product.giving(self.weight), kept.activations
-        if self.mixes:
-            activations = _mixed(product, self.activation, activations)
-            cotangent = _mixed(product, RESULT, cotangent)
-        if self.mixes or second_key is not None or not has_no_direction(self.recipe.gradients):
-            g = self._rounded(product, RESULT, cotangent, second_key)
-        x = self._rounded(product, self.activation, activations)
-        d_weights = multiply(product, {self.activation: x, RESULT: g}, kept.rest)
-        return d_activations, d_weights
+    def _rounded_and_kept(self, part: Part, x: Array) -> tuple[Factor, _KeptOperand]:
+        """The forward product's factor, and what the other operand's gradient needs of `x`."""
+        rounder, later = self._rounder(part, None), self.product.giving(_other(part))
+        is_alike = has_no_direction(rounder.format) and (part == self.weight or not self.mixes)
+
+        def round_ahead(x: Array) -> Rounder:
+            mixed = functools.partial(self._mixed, later, part)
+            # The call hides the Hadamard transform from a remat policy that saves dots.
+            return rounder.having_rounded(with_derivative_of(mixed, mixed)(x), later.axes(part))
+
+        ahead = None
+        # Weights are in memory anyway, so a copy for the backward pass alone would only add to it.
+        if rounder.can_store(x.dtype) and (is_alike or part != self.weight):
+            # Without remat, a `scan` would move the constants out of its loop and store them whole.
+            ahead = jax.checkpoint(round_ahead, prevent_cse=False)(lax.stop_gradient(x))
+        if ahead is None or not _is_smaller(ahead, x):
+            return _factor(self.product, part, x, rounder), _KeptOperand(x, rounder)
+        # The barriers stop XLA from keeping `x`, and rounding it only in the backward pass.
+        if is_alike:
+            ahead = lax.optimization_barrier(ahead)
+            return _factor(self.product, part, x, ahead), _KeptOperand(x, ahead)
+        afterwards, ahead = _together(x, ahead)
+        return _factor(self.product, part, afterwards, rounder), _KeptOperand(x, ahead)
+
+    def factors(self, kept: Kept, cotangent: Array, wanted: Collection[Part]) -> dict[Part, Any]:
+        """The two rounded factors of each wanted gradient."""
+        keys = dict(zip((self.activation, self.weight), self._gradient_keys(kept.key), strict=True))
+        cotangent = self.product.without_padding(RESULT, cotangent, kept.rest)
+        cotangent, operands = _no_earlier_than(cotangent, kept.operands)
+        is_alike = has_no_direction(self.recipe.gradients) and not needs_key(self.recipe)
+        factors, g = {}, None
+        for part in wanted:
+            product, other = self.product.giving(part), _other(part)
+            if g is None or self.mixes or not is_alike:
+                mixed = self._mixed(product, RESULT, cotangent)
+                g = self._rounded(product, RESULT, mixed, keys[part])
+            x, rounder = operands[other]
+            factor = _factor(product, other, self._mixed(product, other, x), rounder)
+            factors[part] = {other: factor, RESULT: g}
+        return factors
+
+    def gradient(self, part: Part, factors: Factors, rest: Sequence[Array]) -> Array:
+        return multiply(self.product.giving(part), factors, rest)
+
+    def with_scales_applied(self, factors: Factors) -> dict[Part, Array]:
+        if all(factor.scale is None for factor in factors.values()):
+            return {part: factor.values for part, factor in factors.items()}
+        shift = balancing_exponent(*map(_exponent_of_scale, factors.values()))
+        pairs, dtype = zip(factors.items(), (shift, -shift), strict=True), self.product.sum_dtype
+        return {part: _widened(factor, own, dtype) for (part, factor), own in pairs}
 
     def frozen_backward(
         self, cotangent: Array, frozen: Frozen, rest: Sequence[Array], key: Any
@@ -234,18 +289,64 @@ class Layer(NamedTuple):
             return Rounder(recipe.gradients, recipe.scale_rounding)
         return Rounder(recipe.gradients, "up", gradient_key)
 
-    def _rounded(self, product: Product, part: Part, x: Any, gradient_key: Any = None) -> Any:
-        """One factor of a product. What is rounded already stays as it is."""
-        if isinstance(x, Factor | Frozen):
+    def _rounded(self, product: Product, part: Part, x: Array, gradient_key: Any = None) -> Factor:
+        return _factor(product, part, x, self._rounder(part, gradient_key))
+
+    def _mixed(self, product: Product, part: Part, x: Array) -> Array:
+        """One factor of a product, after the Hadamard transform if that product has one."""
+        if not self.mixes or product.wanted != self.weight:
             return x
-        rounder, axes = self._rounder(part, gradient_key), product.axes(part)
-        if product.is_dot and rounder.scale_can_wait:
-            return Factor(*rounder.elements_and_scale(x, axes), original=x)
-        if (product.is_dot and is_block_scaled(rounder.format)) or gives_int8_rows(rounder):
-            return Factor(rounder.values(x, axes), original=x, rounder=rounder)
-        return Factor(rounder.values(x, axes))
+        separate_sums = product.operation.separate_sums(part, product.wanted)
+        return hadamard_mixed(x, product.axes(part).summed, separate_sums)
 
 
-def _mixed(product: Product, part: Part, x: Any) -> Array:
-    separate_sums = product.operation.separate_sums(part, product.wanted)
-    return hadamard_mixed(x, product.axes(part).summed, separate_sums)
+def _other(operand: Part) -> Part:
+    return LHS if operand == RHS else RHS
+
+
+def _is_smaller(rounder: Rounder, x: Array) -> bool:
+    """With very few rows, the scales and the Hadamard transform's padding outweigh the saving."""
+    stored = sum(it.size * it.dtype.itemsize for it in jax.tree.leaves(rounder))
+    saving = x.size * x.dtype.itemsize - stored
+    return not isinstance(saving, int) or saving > 0
+
+
+def _together(x: Array, rounder: Rounder) -> tuple[Array, Rounder]:
+    x, rounder = lax.optimization_barrier((x, rounder))
+    return x, lax.stop_gradient(rounder)
+
+
+def _no_earlier_than(
+    cotangent: Array, operands: Mapping[Part, _KeptOperand]
+) -> tuple[Array, dict[Part, _KeptOperand]]:
+    """The barriers stop XLA from making the wide factors long before their cotangent is ready."""
+    results = {}
+    for part, (original, rounder) in operands.items():
+        if rounder.stored is not None:
+            cotangent, rounder = _together(cotangent, rounder)
+        elif rounder.format is not None:
+            cotangent, original = lax.optimization_barrier((cotangent, original))
+        results[part] = _KeptOperand(original, rounder)
+    return cotangent, results
+
+
+def _factor(product: Product, part: Part, x: Array, rounder: Rounder) -> Factor:
+    axes = product.axes(part)
+    if product.is_dot and rounder.scale_can_wait:
+        return Factor(*rounder.elements_and_scale(x, axes), original=x)
+    if (product.is_dot and is_block_scaled(rounder.format)) or gives_int8_rows(rounder):
+        return Factor(rounder.values(x, axes), original=x, rounder=rounder)
+    return Factor(rounder.values(x, axes))
+
+
+def _exponent_of_scale(factor: Factor) -> Any:
+    return np.int32(0) if factor.scale is None else exponent_of(largest_finite(factor.scale))
+
+
+def _widened(factor: Factor, exponent: Array, dtype: Any) -> Array:
+    """The values that a factor stands for, times `2**exponent`."""
+    values, power = astype(factor.values, dtype), astype(power_of_two(exponent), dtype)
+    if factor.scale is None or factor.original is None:
+        return values * power
+    values *= astype(times_power_of_two(factor.scale, exponent), dtype)
+    return standing_for(astype(factor.original, dtype) * power, values)

@@ -72,3 +72,12 @@ def largest_finite(x: Array) -> Array:
     magnitude = Fields(unsigned(x), FLOAT32).magnitude
     finite = select(magnitude <= FLOAT32.max_code, magnitude, 0)
     return as_float(finite.max(initial=np.uint32(0)), FLOAT32)
+
+
+def balancing_exponent(first: Array, second: Array) -> Array:
+    """What to add to one factor's exponent and take from the other's, before scales are applied.
+
+    These are the exponents of two scales. The result is 0 unless one lies near an end of float32.
+    """
+    excesses = [exponent - jnp.clip(exponent, -64, 100) for exponent in (first, second)]
+    return excesses[1] - excesses[0]

@@ -15,17 +15,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcast._cast.astype import astype
 from jaxcast._cast.round_to import round_to
-from jaxcast._formats.formats import FORMATS
+from jaxcast._formats.formats import FORMATS, format_of, holds
 from jaxcast._formats.parser import AnyFormat
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._matmul.operations import Shape
+from jaxcast._matmul.packing import packed, unpacked
 from jaxcast._matmul.product import FactorAxes, in_order
-from jaxcast._scaled.quantize import fake_quantize, quantize
-from jaxcast._scaled.quantized import Quantized
+from jaxcast._scaled.quantize import dequantize, fake_quantize, quantize, with_derivative_of
+from jaxcast._scaled.quantized import Quantized, blocks_in
 
 _HADAMARD_SIZE = 16
 _SIGNS = np.array([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])
@@ -40,6 +41,9 @@ class Rounder:
     format: AnyFormat | None = dataclasses.field(metadata={"static": True})
     scale_rounding: Any = dataclasses.field(metadata={"static": True})
     key: Any = None
+    #: From `having_rounded`: the result for one factor, perhaps `packed`. It is given in place of
+    #: rounding that factor, whose values are then never read.
+    stored: Any = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -54,16 +58,41 @@ class Rounder:
         if self.format is None:
             return x
         if not isinstance(self.format, ScaledFormat):
-            return round_to(x, self.format, **self.options)
+            if self.stored is None:
+                return round_to(x, self.format, **self.options)
+            return standing_for(x, astype(unpacked(self.stored), x.dtype))
         view = _BlockView.of(self.format, x.shape, axes)
+        if self.stored is not None:
+            return standing_for(x, view.leave(dequantize(unpacked(self.stored)), x.shape))
         rounded = fake_quantize(view.enter(x), view.format, axis=view.axis, **self.options)
         return view.leave(rounded, x.shape)
 
     def quantized(self, x: Array, axes: FactorAxes) -> Quantized:
         """For a scaled format. Its axes may be moved or joined, unless `x` has one of each kind."""
         assert isinstance(self.format, ScaledFormat)
+        if self.stored is not None:
+            return unpacked(self.stored)
         view = _BlockView.of(self.format, x.shape, axes)
         return quantize(view.enter(x), view.format, axis=view.axis, **self.options)
+
+    def can_store(self, dtype: Any) -> bool:
+        """Whether a narrow dtype holds the result for a factor of this dtype, in whole nibbles."""
+        is_scaled = isinstance(self.format, ScaledFormat)
+        name = self.format.element if isinstance(self.format, ScaledFormat) else self.format
+        if name not in FORMATS or (element := FORMATS[name]).bits not in (4, 8, 16):
+            return False
+        # `round_to` keeps a NaN in every format, and here there is no scale to carry one.
+        return is_scaled or (element.has_nan and holds(format_of(dtype), element))
+
+    def having_rounded(self, x: Array, axes: FactorAxes) -> Rounder:
+        """A rounder for this factor alone, which holds the result in its narrow format."""
+        if not isinstance(self.format, ScaledFormat):
+            stored = packed(astype(self.values(x, axes), str(self.format)))
+        elif self.scale_can_wait:  # A GPU's product reads these elements as they are.
+            stored = self.quantized(x, axes)
+        else:
+            stored = packed(self.quantized(x, axes))
+        return dataclasses.replace(self, stored=stored)
 
     @property
     def scale_can_wait(self) -> bool:
@@ -81,6 +110,19 @@ class Rounder:
         spanned = range(x.ndim) if self.format.block is None else axes.summed
         shape = tuple(1 if axis in spanned else length for axis, length in enumerate(x.shape))
         return view.leave(q.data, x.shape), view.leave(astype(q.scale, np.float32), shape)
+
+    def parts(self, x: Array, axes: FactorAxes) -> tuple[Array, Array, Array | None]:
+        """For a format with blocks: the elements, each one's scale, and any tensor scale."""
+        assert isinstance(self.format, ScaledFormat)
+        view, q = _BlockView.of(self.format, x.shape, axes), self.quantized(x, axes)
+        blocks = blocks_in(q)
+        scales = jnp.broadcast_to(blocks.spread(q.scale, q.shape), blocks.view(q.data).shape)
+        return view.leave(q.data, x.shape), view.leave(scales, x.shape), q.tensor_scale
+
+
+def standing_for(original: Array, values: Array) -> Array:
+    """`values`, with the derivative of `original`. Nothing reads that, so XLA does not store it."""
+    return with_derivative_of(lambda x, _: x, lambda _, y: y)(original, values)
 
 
 def has_no_direction(format: AnyFormat | None) -> bool:
@@ -147,6 +189,8 @@ def hadamard_mixed(x: Array, summed: Sequence[int], separate_sums: int = 1) -> A
     The result is float32. Where zeros must be added, the first of those axes holds all the places,
     and the others have length 1. Each of the `separate_sums` on one axis is padded by itself.
     """
+    # XLA merges dots that share an operand, and would keep every layer's cotangent for that one.
+    x, matrix = lax.optimization_barrier((x, HADAMARD.T.astype(np.float32)))
     ends = range(x.ndim - len(summed), x.ndim)
     x = jnp.moveaxis(astype(x, np.float32), summed, ends)
     others, lengths = x.shape[: ends.start], x.shape[ends.start :]
@@ -158,7 +202,7 @@ def hadamard_mixed(x: Array, summed: Sequence[int], separate_sums: int = 1) -> A
     rows = x.reshape(*others, *outer, length)
     padded = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, padding)])
     groups = padded.reshape(*others, *outer, (length + padding) // _HADAMARD_SIZE, _HADAMARD_SIZE)
-    mixed = jnp.matmul(groups, HADAMARD.T.astype(np.float32), precision="highest")
+    mixed = jnp.matmul(groups, lax.stop_gradient(matrix), precision="highest")
     if padding != 0:
         lengths = (separate_sums * (length + padding), *[1] * (len(summed) - 1))
     return jnp.moveaxis(mixed.reshape(*others, *lengths), ends, summed)

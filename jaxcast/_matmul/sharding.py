@@ -1,4 +1,4 @@
-"""Fitting a product into JAX: its result's type, any kind of mesh, and remat's policies."""
+"""Fitting a product into JAX: its result's type, any kind of mesh, `vmap`, and remat's policies."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcast._cast.operands import varying_alike
@@ -70,11 +71,29 @@ def saveable_as_a_dot(product: Product, result: Array) -> Array:
     A remat policy that would save the plain product saves this one, however the sums were taken.
     """
     if isinstance(product.operation, RaggedDot):  # which no such policy saves
-        return result
+        return examples_first(result)
     # A policy that leaves out dots with batch axes leaves out convolutions too.
     batch = product.groups.batch[RESULT] if product.is_dot else (0,)
     ones = lax.full_like(result, 1, shape=result.shape[: len(batch)])
-    result = lax.dot_general(result, ones, (((), ()), (batch, batch)), precision="highest")
-    # The dot puts a `vmap`'s axis after its batch axes, and this brings it back to the front. JAX
-    # assumes that a custom rule leaves that axis where its function does.
-    return lax.squeeze(lax.expand_dims(result, [0]), [0]) if batch else result
+    numbers = ((), ()), (batch, batch)
+    return examples_first(lax.dot_general(result, ones, numbers, precision="highest"))
+
+
+def examples_first(x: Array) -> Array:
+    """`x`, with the axis of any `vmap` in front.
+
+    A custom derivative's function and its rule must put that axis in the same place. Under `jit`,
+    JAX takes the place from the function, and does not check it.
+    """
+    return lax.squeeze(lax.expand_dims(x, (0,)), (0,))
+
+
+def mapped_like(x: Array, *others: Any) -> Array:
+    """`x`, with the axis of any `vmap` over these pytrees.
+
+    Examples whose gradients round differently need a result each, to get a cotangent each.
+    """
+    for other in jax.tree.leaves(others):
+        never = jnp.any(other != other) & False  # which XLA folds
+        x = lax.select(never, lax.stop_gradient(x), x)
+    return x

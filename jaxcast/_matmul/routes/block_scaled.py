@@ -1,11 +1,10 @@
 """MX and NVFP4 products on the block-scaled tensor cores of a B200, through `lax.scaled_dot`.
 
-It rounds each factor's original again, into elements and scales. XLA drops the unread `values`.
+It asks each factor's rounder for elements and scales. XLA drops the unread `values`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,11 +16,10 @@ from jaxcast import _compat
 from jaxcast._cast.astype import astype
 from jaxcast._formats.scaled import ScaledFormat
 from jaxcast._matmul.factors import Frozen
-from jaxcast._matmul.product import MATRICES, FactorAxes, as_matrices, joined
-from jaxcast._matmul.rounding import Rounder
+from jaxcast._matmul.product import MATRICES, FactorAxes, as_matrices
 from jaxcast._matmul.routes.scaling import times_both_on_a_gpu
 from jaxcast._matmul.routes.task import Task
-from jaxcast._scaled.quantized import Quantized, blocks_in
+from jaxcast._scaled.quantized import blocks_in
 
 _E4M3, _E5M2, _FLOAT4 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
 #: For each dtype of scale, the length of block and the elements that the tensor cores take.
@@ -86,33 +84,13 @@ def _parts(factor: Any, axes: FactorAxes) -> tuple[Array, Array, Array]:
     """The elements as [batch, kept, summed] in whole blocks, their scales, and the tensor scale."""
     if isinstance(factor, Frozen):
         q = factor.weights()
-        data, scale = as_matrices(q.data, axes), as_matrices(q.scale, axes)
-    else:  # The result's axes come in the order that each factor has them.
-        groups = [axes.batch, tuple(sorted(axes.kept)), axes.summed]
-        q, data, scale = _rounded(factor.rounder, factor.original, groups)
-    length, _ = _HARDWARE[scale.dtype.name]
+        data, scale, tensor_scale = q.data, as_matrices(q.scale, axes), q.tensor_scale
+        length, _ = _HARDWARE[scale.dtype.name]
+    else:
+        data, each, tensor_scale = factor.rounder.parts(factor.original, axes)
+        length, _ = _HARDWARE[each.dtype.name]
+        scale = lax.slice_in_dim(as_matrices(each, axes), 0, None, length, axis=2)
+    data = as_matrices(data, axes)
     padding = [(0, 0, 0), (0, 0, 0), (0, scale.shape[2] * length - data.shape[2], 0)]
     data = lax.pad(data, data.dtype.type(0), padding)
-    return data, scale, jnp.float32(1) if q.tensor_scale is None else q.tensor_scale
-
-
-def _rounded(
-    rounder: Rounder, x: Array, groups: Sequence[tuple[int, ...]]
-) -> tuple[Quantized, Array, Array]:
-    """`x` quantized, and its elements and each row's scales as [batch, kept, summed]."""
-    batch, kept, summed = groups
-    # A cotangent's random bits depend on the order of its elements, so it is transposed afterwards.
-    is_transposed = min(summed, default=0) < min(kept, default=0)
-    if is_transposed:
-        q = rounder.quantized(joined(x, [batch, summed, kept]), FactorAxes((0,), (2,), (1,)))
-    else:
-        q = rounder.quantized(joined(x, groups), FactorAxes((0,), (1,), (2,)))
-    data, scale = (q.data.mT, q.scale.mT) if is_transposed else (q.data, q.scale)
-    assert isinstance(rounder.format, ScaledFormat)
-    across = rounder.format.block[:-1] if isinstance(rounder.format.block, tuple) else ()
-    for axis, size in zip((1, 0), reversed(across), strict=False):  # a tile's rows share its scale
-        rows = data.shape[axis]
-        scale = lax.slice_in_dim(
-            jnp.repeat(scale, rows if size < 0 else size, axis), 0, rows, 1, axis
-        )
-    return q, data, scale
+    return data, scale, jnp.float32(1) if tensor_scale is None else tensor_scale
