@@ -270,3 +270,28 @@ def h100_table() -> str:
         holds = ratio < 1 if "scan" in name else ratio <= 1.15
         temporaries[-1][-2] = against(temporaries[-1][-2], holds)
     return table(["gradient of", "measure", "float32", *_COLUMNS], temporaries + kernels)
+
+
+def recipes_h100_table() -> str:
+    """The temporaries of `autocast(simulate(fn, recipe))`, as compiled for an H100.
+
+    Target: fewer than those of `autocast(fn)`, in bfloat16.
+    """
+
+    def in_float32(*arguments: Any) -> Array:
+        return transformer(*arguments, dtype=jnp.float32)
+
+    def mebibytes(loss: Callable[..., Array], batch: Any) -> float:
+        return h100.cost(jax.grad(jaxcast.autocast(loss)), *batch).temporary_bytes / 2**20
+
+    recipes, rows = ("fp8", "mxfp8"), []
+    for name, (loss, arguments) in MODELS.items():
+        if loss is not transformer:
+            continue
+        batch = arguments(ON_AN_H100, 0)
+        plain = mebibytes(in_float32, batch)
+        sizes = [mebibytes(jaxcast.simulate(in_float32, recipe), batch) for recipe in recipes]
+        cells = [against(f"{size:.0f} ({size / plain:.2f}×)", size < plain) for size in sizes]
+        rows.append([name, f"{plain:.0f}", *cells])
+    columns = [f"with `{recipe}` layers" for recipe in recipes]
+    return table(["temporaries of the gradient, MiB", "`autocast`, bfloat16", *columns], rows)

@@ -150,6 +150,7 @@ def sections(parts: list[str], write: bool) -> Iterator[str]:
         yield mixed_precision.cpu_table()
         if importlib.util.find_spec("jax_cuda13_plugin"):
             yield mixed_precision.h100_table()
+            yield mixed_precision.recipes_h100_table()
         if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
             import trained_language_models
             import trained_models
