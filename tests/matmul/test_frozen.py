@@ -230,8 +230,8 @@ def test_rows_that_vmap_adds_go_to_one_call():
     for product in (dot, rounded):
         mapped = jax.jit(jax.vmap(product, (0, None)))
         text = mapped.lower(normal(4, 3, 32), drawn("mxfp4", (5, 32))).as_text()
-        assert text.count(CALL) == 1
-        assert "stablehlo.while" not in text
+        (call,) = (line for line in text.splitlines() if CALL in line)
+        assert ": (tensor<12x32xf32>, " in call
 
 
 @pytest.mark.usefixtures("route")
