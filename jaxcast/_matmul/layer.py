@@ -149,7 +149,8 @@ def _with_frozen_weights(
         return layer.forward(*arguments[:3])
 
     def saveable_result(*arguments: Any) -> Array:
-        return saveable_as_a_dot(layer.product, result(*arguments))
+        values = rederived(result(*arguments), layer.forward, *arguments[:3])
+        return saveable_as_a_dot(layer.product, values)
 
     def forward(activations: Array, *kept: Any) -> tuple[Array, Any]:
         return left_to_the_compiler(saveable_result, sharding)(activations, *kept), kept

@@ -32,6 +32,7 @@ from jaxcast import (
     ScaledFormat,
     _compat,
     autocast,
+    dequantize,
     dot_general,
     quantize,
     round_gradient,
@@ -200,6 +201,23 @@ def test_second_derivatives_through_vmap_in_a_scan(way):
     exact = second(jnp.matmul)
     error = np.linalg.norm(second(layer(way)) - exact) / np.linalg.norm(exact)
     assert error < (0.003 if way == "autocast" else 0.2)
+
+
+@pytest.mark.parametrize("recipe", ["int8", pytest.param("fp8", marks=pytest.mark.sweep)])
+def test_second_derivatives_through_frozen_weights_in_a_scan(recipe):
+    x, stack = coarse(3, 32).clip(-2, 2), coarse(2, 32, 32, seed=1).clip(-2, 2) / 6
+    q = quantize(stack, "mxfp4", axis=1)
+
+    def second(dot, weights):
+        def loss(x):
+            return lax.scan(lambda x, w: (jnp.sin(dot(x, w)), None), x, weights)[0].sum()
+
+        return jax.jit(jax.grad(lambda x: (jax.grad(loss)(x) ** 2).sum()))(x)
+
+    numbers = ((1,), (0,)), ((), ())
+    got = second(lambda x, w: dot_general(x, w, numbers, recipe=recipe), q)
+    exact = second(jnp.matmul, dequantize(q))
+    assert np.linalg.norm(got - exact) < 0.2 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize(
