@@ -93,7 +93,7 @@ def test_the_interface_version_stands_for_these_enums():
         "Overflow": "saturate saturate_keep_inf wrap nonfinite",
     }
     headers = "".join(path.read_text() for path in CSRC.rglob("*.h"))
-    assert libraries.INTERFACE == 2 and "jaxcast_interface = 2;" in headers
+    assert libraries.INTERFACE == 3 and "jaxcast_interface = 3;" in headers
     ours = custom_call._KINDS, ROUNDINGS, OVERFLOWS[:-1]
     for (enum, names), python in zip(enums.items(), ours, strict=True):
         members = re.findall(r"k(\w+)", re.search(rf"enum class {enum} .*?{{([^}}]*)", headers)[1])
