@@ -98,7 +98,7 @@ MOVES = {
             reshape transpose squeeze broadcast_in_dim tile rev slice dynamic_slice split unstack
             gather sharding_constraint reshard layout_constraint relayout pvary preduced pbroadcast
             reduced_vary_cast reduced_vary_cast_p ppermute all_to_all all_gather
-            all_gather_invariant all_gather_reduced PrimalLeftTangentRight
+            all_gather_invariant all_gather_reduced PrimalLeftTangentRight jaxcast_rederived
         """),
         slice(0, 1),
     ),
