@@ -194,6 +194,11 @@ def test_the_largest_integers_sum_exactly(multiply):
             cases.append(((x, q, summed), 256 * input * (code if is_float else code - zero_point)))
     results = multiply([case for case, _ in cases])
     assert [set(got.flat) for got in results] == [{want} for _, want in cases]
+    # Only -128 with 8-bit weights may be left to floats.
+    narrow = [
+        (x, q, axis) for (x, q, axis), _ in cases if x.data.min() > -128 or "4" in q.data.dtype.name
+    ]
+    check(multiply, narrow, in_integers=True)
 
 
 @pytest.mark.parametrize("block", [5, 32, 77])
@@ -253,7 +258,7 @@ def test_rounded_weights(multiply):
 def test_no_rows_give_the_weights(multiply):
     shapes, roundings = itertools.cycle(SHAPES), itertools.cycle([(), (), *ROUNDINGS, ()])
     weights = [weight_for(f, (2, *next(shapes)), axis) for f in KERNEL_FORMATS for axis in (1, 2)]
-    weights += [q for name, (q, _) in extreme_cases(1).items() if "least" not in name]
+    weights += [q for q, _ in extreme_cases(1).values()]
     cases = [Case(normal(0, 1), q, 1, next(roundings)) for q in weights]
     for got, case in zip(multiply(cases, threads=2), cases, strict=True):
         np.testing.assert_array_equal(got, rounded_values(case.q, case.roundings or ["float32"]))
